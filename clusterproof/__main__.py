@@ -1,0 +1,3 @@
+from clusterproof.cli.app import main
+
+main()

@@ -1,0 +1,42 @@
+"""The catalogue of causes: one TOML file each, named by its id."""
+
+import re
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Signature(BaseModel):
+    """Words in a log that point to a cause."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    # Lower-case text that the line must hold. It is searched for first, because that is fast.
+    text: str = Field(pattern=r"^[^A-Z]{4,}$")
+    pattern: re.Pattern[str] | None = None  # what the line must match besides
+    # 3: only this cause prints it. 2: this or a look-alike. 1: also follows other faults, so it counts only alone.
+    weight: Literal[1, 2, 3] = 3
+
+
+class Cause(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    id: str
+    area: Literal["mpi", "kubernetes", "databricks"]
+    summary: str
+    expected: str
+    fix: str
+    settle: str  # the command that confirms it or rules it out
+    needs: Literal["a GPU", "Azure"] | None = None  # what its real form needs; it is then tested on its error text
+    # Among causes with equal evidence, the more common is listed first.
+    common: bool = False
+    signatures: list[Signature] = []
+
+
+@cache
+def catalogue() -> dict[str, Cause]:
+    files = sorted(Path(__file__).parent.glob("*.toml"))
+    return {file.stem: Cause(id=file.stem, **tomllib.loads(file.read_text(encoding="utf-8"))) for file in files}

@@ -1,0 +1,47 @@
+"""Gathers the commands, and turns errors and signals into messages and exit codes."""
+
+import importlib
+import pkgutil
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from clusterproof import __version__
+from clusterproof.cli import commands
+from clusterproof.errors import ClusterproofError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for module in pkgutil.iter_modules(commands.__path__):
+    app.add_typer(importlib.import_module(f"{commands.__name__}.{module.name}").app)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"clusterproof {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def clusterproof(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Provision a cluster, prove it with real work, and name the host, the cause and the fix when the proof fails.
+
+    Exit codes: 0 proven, 1 a check failed, 2 bad input or usage, 3 could not check.
+    """
+
+
+def main() -> None:
+    # Being ended or losing the terminal cleans up as Ctrl-C does, unless nohup said to carry on.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="clusterproof")
+    except ClusterproofError as error:
+        from clusterproof.report.text import printable
+
+        print(printable(f"error: {error}\n{error.hint}".rstrip()), file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,85 @@
+from typing import Annotated, Any
+
+import typer
+
+from clusterproof.cli import flags
+
+app = typer.Typer()
+
+
+def _text(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description)
+
+
+@app.command()
+def validate(
+    local: flags.Local = False,
+    lab: flags.Lab = False,
+    inventory: flags.Inventory = None,
+    machinefile: flags.Machinefile = None,
+    stack: flags.Stack = None,
+    kubeconfig: flags.Kubeconfig = None,
+    databricks: flags.Databricks = None,
+    spark: flags.Spark = None,
+    quick: flags.Quick = False,
+    only: Annotated[list[str] | None, _text("ID", "Run this check and those it needs. Repeatable.")] = None,
+    json: flags.Json = None,
+    junit: flags.Junit = None,
+    patience: flags.Patience = 1.0,
+    gpus: Annotated[int | None, typer.Option(min=0, metavar="N", help="GPUs a host; above 0, the CPU fails.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many workers train.")] = None,
+    python: Annotated[str | None, _text("PATH", "The Python that runs the programs on the cluster.")] = None,
+    data: Annotated[str | None, _text("PATH", "TFRecords to train on, instead of the bundled digits.")] = None,
+    image_feature: Annotated[str, _text("NAME", "The feature of --data that holds the image.")] = "image",
+    label_feature: Annotated[str, _text("NAME", "The feature of --data that holds the label.")] = "label",
+    checkpoint_dir: Annotated[str | None, _text("PATH", "Where training keeps its checkpoints.")] = None,
+    user: Annotated[str | None, _text("NAME", "MPI: the user who runs jobs.")] = None,
+    ssh_config: Annotated[str | None, _text("FILE", "MPI: use this instead of ~/.ssh/config.")] = None,
+    mpiexec: Annotated[str | None, _text("PATH", "MPI: the launcher on the first host.")] = None,
+    share: Annotated[str | None, _text("PATH", "MPI: the folder that all hosts share.")] = None,
+    script: Annotated[str | None, _text("PATH", "MPI: also run this Python script of yours, on every slot.")] = None,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+    image: Annotated[str | None, _text("NAME", "Kubernetes: the TensorFlow image to run.")] = None,
+    cluster_id: Annotated[str | None, _text("ID", "Databricks: the cluster to prove.")] = None,
+) -> None:
+    """Prove a cluster with real work, and name what is wrong."""
+    from clusterproof.cli.output import Output
+    from clusterproof.cli.selection import select
+    from clusterproof.engine import prove
+    from clusterproof.options import Options
+
+    output = Output(json, junit)
+    selection = select(
+        local=local,
+        lab=lab,
+        inventory=inventory,
+        machinefile=machinefile,
+        stack=stack,
+        kubeconfig=kubeconfig,
+        databricks=databricks,
+        spark=spark,
+    )
+    options = Options(
+        quick=quick,
+        patience=patience,
+        gpus=gpus,
+        workers=workers,
+        python=python,
+        data=data,
+        image_feature=image_feature,
+        label_feature=label_feature,
+        checkpoint_dir=checkpoint_dir,
+        user=user,
+        ssh_config=ssh_config,
+        mpiexec=mpiexec,
+        share=share,
+        script=script,
+        context=context,
+        namespace=namespace,
+        image=image,
+        cluster_id=cluster_id,
+    )
+    target = selection.open(options)
+    command = selection.command(options)
+    output.finish(prove(target, output.terminal, only=only or (), quick=quick, patience=patience, command=command))

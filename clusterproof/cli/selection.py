@@ -1,0 +1,70 @@
+"""From the TARGET flags to a target. Each kind's modules load only when it is chosen."""
+
+import shlex
+from dataclasses import dataclass, fields
+from typing import Any
+
+from clusterproof.engine import Target
+from clusterproof.errors import BadInput, require_extra
+from clusterproof.options import Options
+
+_SHORT_FLAGS = {"inventory": "-i", "machinefile": "-f"}
+
+
+@dataclass(frozen=True)
+class Selection:
+    kind: str
+    value: Any
+
+    def command(self, options: Options) -> str:
+        """The command that validates the same thing again."""
+        words = ["clusterproof", "validate", _flag(self.kind)] + ([] if self.value is True else [str(self.value)])
+        for option in fields(options):
+            value = getattr(options, option.name)
+            if value != option.default:
+                words += [_flag(option.name)] + ([] if value is True else [str(value)])
+        return shlex.join(words)
+
+    def open(self, options: Options) -> Target:
+        if self.kind == "stack":
+            from clusterproof.deploy import stack_outputs
+
+            return open_stack(stack_outputs(self.value), options)
+        if self.kind == "kubeconfig":
+            require_extra("kubernetes", "kubernetes", "websocket")
+            from clusterproof.kube.target import from_kubeconfig
+
+            return from_kubeconfig(self.value, options)
+        if self.kind in ("spark", "databricks"):
+            from clusterproof.spark.target import from_master, from_profile
+
+            return (from_master if self.kind == "spark" else from_profile)(self.value, options)
+        from clusterproof.mpi.sources import open_cluster
+
+        return open_cluster(self.kind, self.value, options)
+
+
+def open_stack(outputs: dict[str, Any], options: Options) -> Target:
+    if outputs["target"] == "databricks":
+        from clusterproof.spark import target as spark
+
+        return spark.from_stack(outputs, options)
+    require_extra("kubernetes", "kubernetes", "websocket")
+    from clusterproof.kube import target as kube
+
+    return kube.from_stack(outputs, options)
+
+
+def select(**flags: Any) -> Selection:
+    """The one target among a command's TARGET flags."""
+    given = [Selection(kind, value) for kind, value in flags.items() if value not in (None, False)]
+    if len(given) != 1:
+        problem = (
+            f"{' and '.join(_flag(one.kind) for one in given)} name several targets" if given else "no target given"
+        )
+        raise BadInput(problem, f"Give exactly one of: {', '.join(map(_flag, flags))}.")
+    return given[0]
+
+
+def _flag(name: str) -> str:
+    return _SHORT_FLAGS.get(name, "--" + name.replace("_", "-"))

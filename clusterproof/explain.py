@@ -1,0 +1,104 @@
+"""Finds the known causes that a log points to, in constant memory."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from clusterproof.causes import Cause, catalogue
+from clusterproof.report.model import Finding
+from clusterproof.report.text import listing, printable
+from clusterproof.textfile import detect_encoding
+
+BLOCK = 1 << 20
+CONTEXT = 400  # characters kept on each side of a match in a long line
+MOST_LINES = 3
+
+
+@dataclass
+class Suspect:
+    cause: Cause
+    # For each signature that matched: its weight, and the number and text of its first line.
+    matches: dict[int, tuple[int, int, str]] = field(default_factory=dict)
+
+    @property
+    def weight(self) -> int:
+        return max(weight for weight, _, _ in self.matches.values())
+
+    @property
+    def best_lines(self) -> set[int]:
+        return {number for weight, number, _ in self.matches.values() if weight == self.weight}
+
+    @property
+    def evidence(self) -> list[str]:
+        strongest = sorted(self.matches.values(), key=lambda match: (-match[0], match[1]))
+        return list(dict.fromkeys(f"line {number}: {line}" for _, number, line in strongest))[:MOST_LINES]
+
+
+def blocks(stream: BinaryIO) -> Iterator[str]:
+    """The stream as text, in pieces that end at a line's end where a line fits in one."""
+    raw = stream.read(BLOCK)
+    decoder = codecs.getincrementaldecoder(detect_encoding(raw))(errors="replace")
+    rest = ""
+    while raw:
+        whole, newline, rest = (rest + decoder.decode(raw)).rpartition("\n")
+        yield whole + newline
+        if len(rest) > BLOCK:
+            yield rest
+            rest = rest[-CONTEXT:]
+        raw = stream.read(BLOCK)
+    yield rest
+
+
+def suspects(log: Iterable[str]) -> list[Suspect]:
+    """The causes that the pieces of a log point to, likeliest first."""
+    candidates = [Suspect(cause) for cause in catalogue().values()]
+    first_line = 1
+    for piece in log:
+        text = printable(piece)
+        folded = text.replace("\u0130", "I").lower()  # the one letter whose lower case is longer
+        for suspect in candidates:
+            for index, signature in enumerate(suspect.cause.signatures):
+                if index in suspect.matches:
+                    continue
+                for position, line in _lines_with(signature.text, folded, text):
+                    if signature.pattern is None or signature.pattern.search(line):
+                        suspect.matches[index] = (signature.weight, first_line + text.count("\n", 0, position), line)
+                        break
+        first_line += text.count("\n")
+    found = [suspect for suspect in candidates if suspect.matches]
+    # A look-alike adds nothing where a cause has left its own mark on the same line.
+    decided = {number for suspect in found if suspect.weight == 3 for number in suspect.best_lines}
+    likely = [s for s in found if s.weight == 3 or (s.weight == 2 and not s.best_lines <= decided)]
+    return sorted(likely or found, key=lambda s: (-s.weight, -len(s.best_lines), not s.cause.common))
+
+
+def explain(log: Iterable[str]) -> list[Finding]:
+    found = suspects(log)
+    findings = []
+    for suspect in found:
+        cause = suspect.cause
+        twins = [o.cause.id for o in found if o is not suspect and o.best_lines & suspect.best_lines]
+        doubt = f" The log cannot tell this apart from {listing(twins)}; the Recheck command can." if twins else ""
+        if suspect.weight == 1:
+            doubt += " These lines also follow other faults."
+        findings.append(
+            Finding(
+                cause=cause.id,
+                found=cause.summary + doubt,
+                expected=cause.expected,
+                fix=cause.fix,
+                evidence=suspect.evidence,
+                recheck=cause.settle,
+            )
+        )
+    return findings
+
+
+def _lines_with(needle: str, folded: str, text: str) -> Iterator[tuple[int, str]]:
+    position = folded.find(needle)
+    while position >= 0:
+        before = text[max(0, position - CONTEXT) : position].rpartition("\n")[2]
+        after = text[position : position + CONTEXT].partition("\n")[0]
+        yield position, (before + after).strip()
+        position = folded.find(needle, position + max(len(after), len(needle)))

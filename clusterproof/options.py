@@ -1,0 +1,29 @@
+"""What the user asked of a validation. Each target reads the fields that concern it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    quick: bool = False
+    patience: float = 1.0  # scales every deadline
+    gpus: int | None = None  # GPUs a worker; None leaves it to the target
+    workers: int | None = None
+    python: str | None = None
+    # Training data and checkpoints
+    data: str | None = None
+    image_feature: str = "image"
+    label_feature: str = "label"
+    checkpoint_dir: str | None = None
+    # MPI
+    user: str | None = None
+    ssh_config: str | None = None
+    mpiexec: str | None = None
+    share: str | None = None
+    script: str | None = None
+    # Kubernetes
+    context: str | None = None
+    namespace: str | None = None
+    image: str | None = None
+    # Databricks
+    cluster_id: str | None = None

@@ -1,0 +1,1 @@
+"""What a run found, and the forms in which it is shown."""

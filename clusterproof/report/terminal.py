@@ -1,0 +1,53 @@
+"""The live view of a run, and its findings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+from clusterproof.report.model import CheckResult, Finding, Report
+from clusterproof.report.text import counted, listing, printable, rows
+
+_STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim", "error": "magenta"}
+_VERDICTS = {
+    "pass": ("PROVEN", "bold green"),
+    "fail": ("FAILED", "bold red"),
+    "inconclusive": ("NOT PROVEN", "magenta"),
+}
+_INDENT = " " * 12
+
+
+class Terminal:
+    """Everything goes through `Text`, so that brackets in a host's output are never read as markup."""
+
+    def __init__(self, *, stderr: bool = False) -> None:
+        # Soft wrapping keeps a long command on one line, where it can be copied.
+        self.console = Console(stderr=stderr, highlight=False, soft_wrap=True)
+
+    def say(self, text: str, style: str = "") -> None:
+        self.console.print(Text(printable(text), style=style))
+
+    @contextmanager
+    def running(self, title: str) -> Iterator[None]:
+        with self.console.status(Text(printable(title))):
+            yield
+
+    def finished(self, result: CheckResult) -> None:
+        status = (f"{result.status.upper():<6}", _STYLES[result.status])
+        seconds = (f"{result.seconds:5.1f}s  ", "dim")
+        self.console.print(Text.assemble(status, f"{result.id:<22}", seconds, printable(result.summary)))
+
+    def finding(self, finding: Finding) -> None:
+        heading = (f"\n{finding.severity.upper()} {finding.cause}", _STYLES[finding.severity])
+        self.console.print(Text.assemble(heading, printable(f"  {listing(finding.hosts)}".rstrip())))
+        for label, text in rows(finding):
+            self.console.print(Text.assemble((f"  {label:<10}", "bold"), text.replace("\n", "\n" + _INDENT)))
+
+    def report(self, report: Report) -> None:
+        for finding in report.findings:
+            self.finding(finding)
+        word, style = _VERDICTS[report.verdict]
+        passed = sum(check.status in ("pass", "warn") for check in report.checks)
+        tally = f"{passed} of {counted(len(report.checks), 'check')} passed, {counted(len(report.findings), 'finding')}"
+        self.console.print(Text.assemble((f"\n{word}", style), f"  {tally}, {report.seconds:.1f}s"))

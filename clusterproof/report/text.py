@@ -1,0 +1,36 @@
+"""Findings as plain words, for the terminal and for JUnit."""
+
+import re
+
+from clusterproof.report.model import Finding
+
+_ESCAPES_AND_CONTROLS = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """`text` without colour codes or control characters, so that a host's output cannot steer a terminal."""
+    return _ESCAPES_AND_CONTROLS.sub("", text)
+
+
+def rows(finding: Finding) -> list[tuple[str, str]]:
+    labelled = {
+        "Found": finding.found,
+        "Expected": finding.expected,
+        "Evidence": "\n".join(finding.evidence),
+        "Fix": finding.fix,
+        "Recheck": finding.recheck,
+    }
+    return [(label, printable(text)) for label, text in labelled.items() if text]
+
+
+def listing(names: list[str], most: int = 6) -> str:
+    """`a, b and c`, cut short for a long list."""
+    shown = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,60 @@
+"""Reading and writing the files that people edit and keep."""
+
+import codecs
+import os
+from pathlib import Path
+
+from clusterproof.errors import BadInput, CouldNotCheck
+
+
+def detect_encoding(start: bytes) -> str:
+    """The encoding of a file that begins with `start`; PowerShell and Notepad save UTF-16."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    first, second = start[0:64:2], start[1:64:2]
+    if second and all(first) and not any(second):
+        return "utf-16-le"
+    if second and all(second) and not any(first):
+        return "utf-16-be"
+    return "utf-8-sig"
+
+
+def decode(raw: bytes) -> str:
+    """Text with Unix line ends and no byte-order mark, however it was saved."""
+    try:
+        text = raw.decode(detect_encoding(raw))
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}", "Check the path and its permissions.") from error
+
+
+def read_text(path: Path) -> str:
+    return decode(read_bytes(path))
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace `path` in one step, so that a full disk or a kill leaves the old file whole."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            path.write_text(text, encoding="utf-8")
+            return
+        final = path.resolve()
+        final.parent.mkdir(parents=True, exist_ok=True)
+        partial = final.with_name(f".{final.name}.{os.getpid()}")
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        hint = "Free some space or choose another path. An earlier file there is unchanged."
+        raise CouldNotCheck(f"cannot write {path}: {error.strerror}", hint) from error

@@ -1,0 +1,24 @@
+"""`python programs.pyz NAME [ARGS]` calls `main(ARGS)` of the module NAME."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import traceback
+
+from . import emit, workspace
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:]
+    workspace.join_job()
+    try:
+        importlib.import_module(f".{name}", __package__).main(arguments)
+    except Exception as error:
+        emit("exception", error=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
+        traceback.print_exc()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # A normal exit would wait in MPI_Finalize, or in TensorFlow's shutdown, for peers that wait for us.
+        os._exit(1)

@@ -1,0 +1,58 @@
+"""Two convolutions and two dense layers over one flat vector of weights.
+
+One vector makes the gradient one message and the state two arrays. Plain TensorFlow ops behave alike on every
+runtime, which Keras 2 and 3 do not.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+KERNELS = [(5, 5, 1, 8), (3, 3, 8, 16), (5 * 5 * 16, 64), (64, 10)]
+SHAPES = [shape for kernel in KERNELS for shape in (kernel, kernel[-1:])]
+SIZES = [int(np.prod(shape)) for shape in SHAPES]
+LEARNING_RATE = 0.03
+MOMENTUM = 0.9
+
+
+class State(NamedTuple):
+    step: int
+    weights: Any
+    velocity: Any
+
+
+def initial_state(seed: int) -> State:
+    random = np.random.RandomState(seed)
+    parts = []
+    for kernel in KERNELS:
+        parts += [random.normal(0, np.sqrt(2 / np.prod(kernel[:-1])), kernel).ravel(), np.zeros(kernel[-1])]
+    weights = np.concatenate(parts).astype(np.float32)
+    return State(0, weights, np.zeros_like(weights))
+
+
+def logits(weights: Any, images: Any) -> Any:
+    parts = [tf.reshape(part, shape) for part, shape in zip(tf.split(weights, SIZES), SHAPES)]
+    layer = tf.cast(images, tf.float32)[..., None] / 255
+    for kernel, bias in (parts[0:2], parts[2:4]):
+        layer = tf.nn.max_pool2d(tf.nn.relu(tf.nn.conv2d(layer, kernel, 1, "VALID") + bias), 2, 2, "VALID")
+    hidden = tf.nn.relu(tf.reshape(layer, [-1, KERNELS[2][0]]) @ parts[4] + parts[5])
+    return hidden @ parts[6] + parts[7]
+
+
+def contribution(weights: Any, images: Any, labels: Any) -> Any:
+    """One worker's part of a step as one vector: the gradient of its summed loss, that loss, and its example count."""
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(labels, tf.int32), logits(weights, images))
+        loss = tf.reduce_sum(losses)
+    return tf.concat([tape.gradient(loss, weights), [loss, tf.cast(tf.size(labels), tf.float32)]], 0)
+
+
+def advance(state: State, total: Any) -> tuple[State, float]:
+    """One step of momentum descent from the workers' summed contributions. Returns the mean loss too."""
+    mean = total[:-1] / total[-1]
+    velocity = MOMENTUM * state.velocity + mean[:-1]
+    return State(state.step + 1, state.weights - LEARNING_RATE * velocity, velocity), float(mean[-1])

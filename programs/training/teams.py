@@ -1,0 +1,85 @@
+"""How workers find each other and sum a vector: the only part of training that differs by target."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+
+Function = Callable[..., Any]
+
+
+class Solo:
+    """One process, and the interface of the other teams."""
+
+    rank, size = 0, 1
+
+    def __init__(self) -> None:
+        use_one_gpu(0)
+
+    def summed(self, function: Function) -> Function:
+        """Turn a TensorFlow function into one that returns, as an array, the sum of its result over all workers."""
+        return compiled(function)
+
+
+class Mpi(Solo):
+    """Ranks under mpiexec, with one fused Allreduce a step."""
+
+    def __init__(self) -> None:
+        from mpi4py import MPI
+
+        self.world = MPI.COMM_WORLD
+        self.rank, self.size = self.world.Get_rank(), self.world.Get_size()
+        use_one_gpu(self.world.Split_type(MPI.COMM_TYPE_SHARED).Get_rank())
+        # Ranks spin while they wait, and TensorFlow's thread pools would fight them for the cores.
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+
+    def summed(self, function: Function) -> Function:
+        local = compiled(function)
+
+        def total(*arguments: Any) -> Any:
+            mine = local(*arguments)
+            result = np.empty_like(mine)
+            self.world.Allreduce(mine, result)
+            return result
+
+        return total
+
+
+class Strategy(Solo):
+    """The workers named in TF_CONFIG, under MultiWorkerMirroredStrategy. Must come before any TensorFlow op."""
+
+    def __init__(self) -> None:
+        use_one_gpu(0)
+        self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        self.rank = self.strategy.cluster_resolver.task_id or 0
+        self.size = self.strategy.num_replicas_in_sync
+
+    def summed(self, function: Function) -> Function:
+        def replica(*arguments: Any) -> Any:
+            return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, function(*arguments))
+
+        def step(*arguments: Any) -> Any:
+            return self.strategy.experimental_local_results(self.strategy.run(replica, arguments))[0]
+
+        return compiled(step)
+
+
+TEAMS = {"solo": Solo, "mpi": Mpi, "strategy": Strategy}
+
+
+def compiled(function: Function) -> Function:
+    graph = tf.function(function, autograph=False)
+    return lambda *arguments: graph(*arguments).numpy()
+
+
+def use_one_gpu(local_rank: int) -> None:
+    gpus = tf.config.list_physical_devices("GPU")
+    if gpus:
+        gpu = gpus[local_rank % len(gpus)]
+        tf.config.set_visible_devices(gpu, "GPU")
+        tf.config.experimental.set_memory_growth(gpu, True)
+        # TensorFloat-32 rounds too coarsely for the comparison with one process.
+        tf.config.experimental.enable_tensor_float_32_execution(False)

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.scorecard import Scorecard
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+SCORECARD = Scorecard()
+
+
+@pytest.fixture(scope="session")
+def scorecard():
+    return SCORECARD
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI, a lab that cannot run is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and item.get_closest_marker("lab"):
+        report.outcome = "failed"
+        report.longrepr = f"a lab test may not skip in CI: {report.longrepr[2]}"
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    if SCORECARD.rows:
+        terminalreporter.section("fault scorecard")
+        terminalreporter.write_line(SCORECARD.table())

@@ -1,0 +1,5 @@
+class Case:
+    """A rule, its arguments, and the findings expected as (cause, severity, hosts). None are expected when healthy."""
+
+    def __init__(self, name, rule, *arguments, expect=(), says=""):
+        self.name, self.rule, self.arguments, self.expect, self.says = name, rule, arguments, list(expect), says

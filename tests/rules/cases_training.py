@@ -1,0 +1,54 @@
+from clusterproof.training import trained_together, used_the_gpu
+from tests.rules.case import Case
+
+ALL = ["a", "b", "c"]
+
+
+def team(**changes):
+    """Three healthy workers; a change is a list with one value for each."""
+    healthy = {
+        "size": 3,
+        "device": "CPU",
+        "steps": 2,
+        "batch": 6,
+        "examples": 4,
+        "weights_sha256": "f00d",
+        "accuracy": 0.95,
+        "losses": [2.3, 2.1],
+        "reference_losses": [2.3, 2.100001],
+    }
+    return [
+        {**healthy, "host": host, "rank": rank, "first_shard": [rank, rank + 3]}
+        | {key: values[rank] for key, values in changes.items()}
+        for rank, host in enumerate(ALL)
+    ]
+
+
+def broken(name, hosts, says, **changes):
+    return Case(name, trained_together, team(**changes), 3, expect=[("unknown", "fail", hosts)], says=says)
+
+
+CASES = [
+    Case("healthy", trained_together, team(), 3),
+    Case("each alone", trained_together, team(size=[1] * 3), 3, expect=[("workers-never-meet", "fail", ALL)]),
+    Case("nobody reports", trained_together, [], 3, expect=[("unknown", "fail", [])]),
+    broken("a rank twice", [], "[0, 1, 1]", rank=[0, 1, 1]),
+    broken("an idle worker", ["b"], "trained on nothing", examples=[6, 0, 6]),
+    broken("one shard for all", ALL, "2 different", first_shard=[[0, 3]] * 3),
+    broken("a batch left out", ALL, "11 examples", examples=[4, 4, 3]),
+    broken("one worker drifts", ["c"], "2 different sets", weights_sha256=["f00d", "f00d", "beef"]),
+    broken("all drift", ALL, "3 different sets", weights_sha256=["1", "2", "3"]),
+    broken("the same wrong sum everywhere", ALL, "step 2", losses=[[2.3, 2.2]] * 3),
+    broken("a loss that is no number", ALL, "nan", losses=[[2.3, float("nan")]] * 3),
+    broken("nothing to compare with", ALL, "no one-process run", reference_losses=[[]] * 3),
+    broken("learns too little", ALL, "89.9%", accuracy=[0.899] * 3),
+    Case("no GPU asked for", used_the_gpu, team(), False),
+    Case("on the GPU where asked", used_the_gpu, team(device=["GPU", "CPU", "CPU"]), ["a"]),
+    Case(
+        "one falls back",
+        used_the_gpu,
+        team(device=["GPU", "CPU", "GPU"]),
+        True,
+        expect=[("tensorflow-sees-no-gpu", "fail", ["b"])],
+    ),
+]

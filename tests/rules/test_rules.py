@@ -1,0 +1,38 @@
+"""Runs the CASES table of every cases_*.py here, and demands cases for every rule."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+import clusterproof
+from clusterproof.causes import catalogue
+from clusterproof.rules import RULES
+
+for path in Path(clusterproof.__file__).parent.rglob("*.py"):
+    if "\n@rule(" in path.read_text():
+        parts = path.relative_to(Path(clusterproof.__file__).parent.parent).with_suffix("").parts
+        importlib.import_module(".".join(parts).removesuffix(".__init__"))
+
+CASES = [
+    case
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)])
+    if module.name.startswith("cases_")
+    for case in importlib.import_module(f"{__package__}.{module.name}").CASES
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.rule.__name__}: {case.name}")
+def test_case(case):
+    findings = list(case.rule(*case.arguments))
+    assert [(finding.cause, finding.severity, finding.hosts) for finding in findings] == case.expect
+    assert case.says in " ".join(f"{f.found} {f.expected} {f.fix} {' '.join(f.evidence)}" for f in findings)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: f"{rule.__module__}.{rule.__name__}")
+def test_rule_has_a_healthy_case_and_a_faulty_one_for_each_cause(rule):
+    cases = [case for case in CASES if case.rule is rule]
+    assert any(not case.expect for case in cases)
+    assert {cause for case in cases for cause, _, _ in case.expect} == set(RULES[rule])
+    assert set(RULES[rule]) - {"unknown"} <= set(catalogue())

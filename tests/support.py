@@ -1,0 +1,48 @@
+"""Running the command line as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "clusterproof-tests"
+COMMAND = [sys.executable, "-m", "clusterproof"]
+
+
+def clusterproof(*arguments, env=None, timeout=600, **options):
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    result = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert "Traceback (most recent call last):" not in result.stderr.splitlines(), result.stderr
+    return result
+
+
+def report_of(*arguments, **options):
+    """The JSON report of a command, after checking that its exit code agrees with it."""
+    result = clusterproof(*arguments, "--json", "-", **options)
+    print(result.stderr)
+    report = json.loads(result.stdout)
+    assert result.returncode == {"pass": 0, "fail": 1, "inconclusive": 3}[report["verdict"]]
+    return report
+
+
+def statuses(report):
+    return {check["id"]: check["status"] for check in report["checks"]}
+
+
+def metrics(report, check_id):
+    return next(check["metrics"] for check in report["checks"] if check["id"] == check_id)
+
+
+def named(report, severity=None):
+    """The (cause, hosts) of each finding."""
+    return [(f["cause"], f["hosts"]) for f in report["findings"] if severity in (None, f["severity"])]
