@@ -14,6 +14,11 @@ MINIMUM_ACCURACY = 0.90
 # Summing in another order moves a float32 loss by about 1e-6; a shard left out moves it by about 1e-2.
 LOSS_TOLERANCE = 1e-3
 
+_METRICS = (
+    *("accuracy", "sample_accuracy", "steps", "first_step", "batch", "steps_per_second"),
+    *("dataset_examples", "checkpoints", "tensorflow"),
+)
+
 
 def judge(emitted: list[Record], size: int, gpu: bool | Collection[str] = False) -> Outcome:
     """Judge a run of `size` workers. `gpu` says that all must have used a GPU, or names the hosts that must."""
@@ -26,7 +31,11 @@ def judge(emitted: list[Record], size: int, gpu: bool | Collection[str] = False)
         f"{counted(len(workers), 'worker')} on {counted(len(hosts), 'host')} ({chief['device']}), "
         f"{chief['accuracy']:.1%} held-out accuracy, {chief['steps_per_second']:.0f} steps/s"
     )
-    metrics = {key: chief[key] for key in ("accuracy", "steps", "batch", "steps_per_second", "tensorflow")}
+    if "sample_accuracy" in chief:
+        summary += f", {chief['sample_accuracy']:.1%} on the bundled digits"
+    if chief.get("first_step"):
+        summary += f", resumed at step {chief['first_step']}"
+    metrics = {key: chief[key] for key in _METRICS if key in chief}
     metrics |= {
         "workers": len(workers),
         "hosts": hosts,
@@ -37,8 +46,8 @@ def judge(emitted: list[Record], size: int, gpu: bool | Collection[str] = False)
 
 
 @rule("unknown", "workers-never-meet")
-def trained_together(workers: list[Record], size: int) -> Iterator[Finding]:
-    """The criteria rest on each other, so only the first that fails is reported."""
+def trained_together(workers: list[Record], size: int, finished: bool = True) -> Iterator[Finding]:
+    """The criteria rest on each other, so only the first that fails is reported. Accuracy is due once `finished`."""
     if strays := [worker for worker in workers if worker["size"] != size]:
         yield Finding(
             cause="workers-never-meet",
@@ -72,9 +81,17 @@ def trained_together(workers: list[Record], size: int) -> Iterator[Finding]:
         )
     elif drift := _first_drift(chief):
         yield unknown(drift, "the losses of one process with the same global batch", _hosts(workers))
-    elif not chief["accuracy"] >= MINIMUM_ACCURACY:
-        found = f"held-out accuracy is {chief['accuracy']:.1%}"
-        yield unknown(found, f"at least {MINIMUM_ACCURACY:.0%}", _hosts(workers))
+    elif finished:
+        yield from _learned(chief, _hosts(workers))
+
+
+@rule("unknown")
+def resumed(before: list[Record], after: list[Record]) -> Iterator[Finding]:
+    """Every worker of the second run must start from the step and the weights at which the first one stopped."""
+    step, weights = before[0]["first_step"] + before[0]["steps"], before[0]["weights_sha256"]
+    if odd := [worker for worker in after if (worker["first_step"], worker["start_sha256"]) != (step, weights)]:
+        found = f"the second run began at step {odd[0]['first_step']} with weights {odd[0]['start_sha256'][:12]}"
+        yield unknown(found, f"step {step} and weights {weights[:12]}, from the first run's checkpoint", _hosts(odd))
 
 
 @rule("tensorflow-sees-no-gpu")
@@ -88,6 +105,19 @@ def used_the_gpu(workers: list[Record], gpu: bool | Collection[str]) -> Iterator
             expected="training on the GPU that was asked for",
             fix="If nvidia-smi fails there, install the NVIDIA driver. If it works, TensorFlow lacks its CUDA "
             "libraries: install tensorflow[and-cuda] at the same version.",
+        )
+
+
+def _learned(chief: Record, hosts: list[str]) -> Iterator[Finding]:
+    """The bar is set for the bundled digits. A team that was given other data trains on both, and must learn both."""
+    on_digits = chief.get("sample_accuracy", chief["accuracy"])
+    if not on_digits >= MINIMUM_ACCURACY:
+        yield unknown(f"held-out accuracy is {on_digits:.1%}", f"at least {MINIMUM_ACCURACY:.0%}", hosts)
+    elif "guessing" in chief and not chief["accuracy"] >= (bar := min((1 + chief["guessing"]) / 2, MINIMUM_ACCURACY)):
+        yield unknown(
+            f"held-out accuracy is {chief['accuracy']:.1%} on your data and {on_digits:.1%} on the bundled digits, "
+            "so the cluster can learn; check that the labels belong to the images",
+            f"at least {bar:.0%}, halfway from guessing to perfect",
         )
 
 

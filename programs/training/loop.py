@@ -5,15 +5,18 @@ from __future__ import annotations
 import hashlib
 import time
 from argparse import Namespace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from .. import emit
-from . import model
+from . import model, records
 from .dataset import Examples, Schedule, bundled_sample, split
-from .teams import TEAMS, compiled
+from .resume import Saver
+from .teams import TEAMS, Function, Solo, compiled
 
+DEFAULT_STEPS = 300
 EARLY_STEPS = 10
 PROGRESS_SECONDS = 2.0
 
@@ -21,13 +24,20 @@ PROGRESS_SECONDS = 2.0
 def train(settings: Namespace) -> None:
     emit("progress", stage="joining")
     team = TEAMS[settings.team]()
-    training, held_out = split(bundled_sample())
+    if settings.data:
+        emit("progress", stage="reading")
+        training, held_out = split(records.load(settings.data, settings.image_feature, settings.label_feature))
+    else:
+        training, held_out = split(bundled_sample())
     schedule = Schedule(len(training.labels), max(settings.batch, team.size), settings.seed)
-    start = state = model.initial_state(settings.seed)
+    steps = max(DEFAULT_STEPS, schedule.examples // schedule.batch) if settings.steps is None else settings.steps
+    start = model.initial_state(settings.seed)
+    saver = Saver(settings.checkpoint_dir, team, training, schedule) if settings.checkpoint_dir else None
+    start = state = saver.resume(start, steps) if saver else start
     summed = team.summed(model.contribution)
 
     losses, step_seconds, shard, examples, reported = [], [], [], 0, 0.0
-    while state.step < settings.steps:
+    while state.step < steps:
         clock = time.monotonic()
         if clock - reported > PROGRESS_SECONDS:
             emit("progress", stage="training", step=state.step)
@@ -39,7 +49,13 @@ def train(settings: Namespace) -> None:
         losses.append(loss)
         examples += len(mine)
         step_seconds.append(time.monotonic() - clock)
+        if saver and (state.step % settings.checkpoint_every == 0 or state.step == steps):
+            saver.save(state)
 
+    own_data = {}
+    if settings.data and settings.steps is None:
+        own_data["guessing"] = float(np.bincount(held_out.labels).max() / len(held_out.labels))
+        own_data["sample_accuracy"] = on_the_sample(team, summed, schedule)
     scores = model.logits(state.weights, held_out.images)
     emit(
         "training",
@@ -52,15 +68,35 @@ def train(settings: Namespace) -> None:
         batch=schedule.batch,
         first_shard=shard,
         examples=examples,
+        dataset_examples=len(training.labels) + len(held_out.labels),
+        checkpoints=saver.saved if saver else 0,
+        start_sha256=hashlib.sha256(start.weights.tobytes()).hexdigest(),
         weights_sha256=hashlib.sha256(state.weights.tobytes()).hexdigest(),
-        accuracy=float(np.mean(np.argmax(scores, axis=1) == held_out.labels)),
+        accuracy=accuracy(scores, held_out),
         # The first step traces the graph.
         steps_per_second=len(step_seconds[1:]) / (sum(step_seconds[1:]) or 1),
         losses=losses if team.rank == 0 else [],
         reference_losses=alone(start, training, schedule, min(EARLY_STEPS, len(losses))) if team.rank == 0 else [],
+        **own_data,
     )
     # No worker may leave while another still needs its end of the connection.
     team.summed(tf.identity)(np.ones(1, np.float32))
+
+
+def accuracy(scores: Any, held_out: Examples) -> float:
+    return float(np.mean(np.argmax(scores, axis=1) == held_out.labels))
+
+
+def on_the_sample(team: Solo, summed: Function, like: Schedule) -> float:
+    """The team's accuracy on the bundled digits, where it is known what a sound cluster reaches."""
+    training, held_out = split(bundled_sample())
+    schedule, state = Schedule(len(training.labels), like.batch, like.seed), model.initial_state(like.seed)
+    while state.step < DEFAULT_STEPS:
+        if state.step % 25 == 0:
+            emit("progress", stage="training on the sample", step=state.step)
+        mine = schedule.indices(state.step)[team.rank :: team.size]
+        state, _ = model.advance(state, summed(state.weights, *training.take(mine)))
+    return accuracy(model.logits(state.weights, held_out.images), held_out)
 
 
 def alone(state: model.State, training: Examples, schedule: Schedule, steps: int) -> list[float]:

@@ -1,0 +1,156 @@
+"""Rules over the surveys of TFRecord files."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from clusterproof.bundle import Record
+from clusterproof.errors import suggest
+from clusterproof.programs.tfexample import SMALLEST_BLOB
+from clusterproof.report.model import Finding, Severity
+from clusterproof.report.text import counted, listing
+from clusterproof.rules import rule
+
+MOST_LINES = 20
+_DAMAGE = {
+    "format": "is not a TFRecord file, or has a bad checksum in its first record's length",
+    "length": "has a bad checksum in a record's length",
+    "payload": "has a bad checksum in a record's data",
+    "cut": "is cut short in the record",
+    "compression": "has a damaged compressed stream near the record",
+}
+_PIXELS, _CLASSES = 28 * 28, 10
+
+
+@rule("tfrecord-unreadable")
+def intact(location: str, shards: list[Record]) -> Iterator[Finding]:
+    damaged = [shard for shard in shards if shard["damage"]]
+    if damaged:
+        fix = "Write the file again from its source, or move it away if it is not data."
+        if any(shard["damage"]["moves"] for shard in damaged):
+            fix = "A second read gave another result, so suspect the mount or the network, or a writer still at work."
+        yield _finding("tfrecord-unreadable", list(map(_damage, damaged)), "whole records with right checksums", fix)
+    elif not any(shard["records"] for shard in shards):
+        fix = "Check the path, or make some with `clusterproof data convert SRC DST`."
+        yield _finding("tfrecord-unreadable", [f"{location} holds no records"], "at least one record", fix)
+
+
+@rule("tfrecord-unreadable")
+def plain_to_read(shards: list[Record], notes: list[str], complete: bool) -> Iterator[Finding]:
+    """What clusterproof's reader copes with, and a plain TFRecordDataset over the folder does not."""
+    filled = [shard for shard in shards if shard["records"]]
+    usual = Counter(shard["compression"] for shard in filled).most_common(1)[0][0] if filled else ""
+    lines = [
+        f"{shard['file']} is {shard['compression'] or 'plain'} among {usual or 'plain'} files"
+        for shard in filled
+        if shard["compression"] != usual
+    ]
+    lines += [f"{note} is not data and was passed over, but the pattern * would match it" for note in notes]
+    parts = [re.fullmatch(r"(.*-)\d{5}-of-(\d{5})([^/]*)", shard["file"]) for shard in shards]
+    for (start, total, end), present in Counter(part.groups() for part in parts if part).items():
+        if complete and len(shards) > 1 and present < int(total):
+            lines.append(f"only {present} of the {int(total)} files {start}*-of-{total}{end} are there")
+    if lines:
+        fix = "In your own code, match only the shards and give one compression_type. Write missing shards again."
+        yield _finding("tfrecord-unreadable", lines, "a full set of shards, all compressed alike", fix, "warn")
+
+
+@rule("tfrecord-schema-mismatch")
+def one_schema(shards: list[Record]) -> Iterator[Finding]:
+    usual = usual_schema(shards)
+    if not usual:  # TFRecords may hold any bytes
+        return
+    lines = [
+        f"{shard['file']} at offset {schema['offset']}: {_difference(schema['features'], usual)}"
+        for shard in shards
+        for schema in shard["schemas"]
+        if schema["features"] != usual
+    ]
+    severity: Severity = "fail"
+    if not lines:
+        odd = [found for name in usual for found in _odd_lengths(shards, name)]
+        lines = [line for line, _ in odd]
+        severity = "fail" if any(certain for _, certain in odd) else "warn"
+    if lines:
+        expected = "the same features in every record: " + listing([f"{name} ({usual[name]})" for name in usual], 12)
+        fix = "Write that file again with the same writer as the others, or keep it in a folder of its own."
+        yield _finding("tfrecord-schema-mismatch", lines, expected, fix, severity)
+
+
+@rule("tfrecord-schema-mismatch")
+def trainable(shards: list[Record], image: str, label: str) -> Iterator[Finding]:
+    usual = usual_schema(shards)
+    expected = f"an image of {_PIXELS} values, or a PNG or JPEG, and a label that is one number or {_CLASSES} one-hot"
+    for flag, name in (("--image-feature", image), ("--label-feature", label)):
+        lengths = {seen["length"] for shard in shards for seen in shard["lengths"].get(name, [])}
+        if name not in usual:
+            found = f"the records have no feature {name!r}; they have {listing(list(usual), 12) or 'none'}"
+        elif name == image and usual[name] != "bytes" and lengths != {_PIXELS}:
+            found = f"feature {name!r} is {usual[name]} of length {max(lengths)}, which is no image"
+        elif name == label and (usual[name] == "bytes" or not lengths <= {1, _CLASSES}):
+            found = f"feature {name!r} is {usual[name]} of length {max(lengths)}, which is no label"
+        else:
+            continue
+        hint = suggest(name, set(usual) - {name}) if set(usual) - {name} else "They must be tf.train.Example records."
+        yield _finding("tfrecord-schema-mismatch", [found], expected, f"Name the feature with {flag} NAME. {hint}")
+        return
+
+
+@rule("too-few-shards")
+def enough_shards(files: int, workers: int) -> Iterator[Finding]:
+    if files < workers:
+        yield Finding(
+            cause="too-few-shards",
+            severity="warn",
+            found=f"{counted(files, 'file')} for {workers} workers; harmless here, since training shards by example",
+            expected="a file for each worker, which tf.distribute's sharding by file needs",
+            fix=f"For your own code, write at least {workers} shards, or set "
+            "options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA.",
+        )
+
+
+def usual_schema(shards: list[Record]) -> dict[str, str]:
+    """The kind of each feature, in the schema that most records have."""
+    counts: Counter[tuple[tuple[str, str], ...]] = Counter()
+    for schema in (schema for shard in shards for schema in shard["schemas"]):
+        counts[tuple((schema["features"] or {}).items())] += schema["records"]
+    return dict(counts.most_common(1)[0][0]) if counts else {}
+
+
+def _odd_lengths(shards: list[Record], name: str) -> Iterator[tuple[str, bool]]:
+    """Lengths may vary. A feature with just two is suspect if one is rare, and wrong if they go by file."""
+    by_file = {shard["file"]: shard["lengths"][name] for shard in shards if name in shard["lengths"]}
+    counts: Counter[int] = Counter()
+    for seen in (seen for lengths in by_file.values() for seen in lengths):
+        counts[seen["length"]] += seen["records"]
+    if len(counts) != 2:
+        return
+    (usual, many), (odd, few) = counts.most_common()
+    goes_by_file = all(len(lengths) == 1 for lengths in by_file.values()) and few >= 5
+    if goes_by_file or few * 50 <= many:
+        for file, lengths in by_file.items():
+            for seen in (seen for seen in lengths if seen["length"] == odd):
+                line = f"{file} at offset {seen['offset']}: {name!r} has length {odd}, not {usual}"
+                yield line, goes_by_file or usual >= SMALLEST_BLOB
+
+
+def _difference(features: dict[str, str] | None, usual: dict[str, str]) -> str:
+    if features is None:
+        return "the record is not a tf.train.Example"
+    parts = [f"{name!r} is missing" for name in usual if name not in features]
+    parts += [f"{name!r} is extra" for name in features if name not in usual]
+    changed = [name for name in usual if features.get(name, usual[name]) != usual[name]]
+    return listing(parts + [f"{name!r} is {features[name]}, not {usual[name]}" for name in changed])
+
+
+def _damage(shard: Record) -> str:
+    damage = shard["damage"]
+    place = f"at offset {damage['offset']}" + (" of the unpacked data" if shard["compression"] else "")
+    return f"{shard['file']} {_DAMAGE[damage['kind']]} {place}, after {counted(damage['record'], 'good record')}"
+
+
+def _finding(cause: str, lines: list[str], expected: str, fix: str, severity: Severity = "fail") -> Finding:
+    found = lines[0] + (f"; and {len(lines) - 1} more" if lines[1:] else "")
+    return Finding(
+        cause=cause, severity=severity, found=found, expected=expected, fix=fix, evidence=lines[1:MOST_LINES]
+    )

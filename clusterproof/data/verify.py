@@ -1,0 +1,64 @@
+"""`data verify`: walks every file of a location here, and judges it by the rules that validation uses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from clusterproof.bundle import Record
+from clusterproof.data import rules
+from clusterproof.data.access import refused
+from clusterproof.data.locations import storage_errors
+from clusterproof.engine import Check, Outcome
+from clusterproof.errors import BadInput
+from clusterproof.programs.storage import Store, failure
+from clusterproof.programs.tfrecord_survey import sort_out, survey
+from clusterproof.report.text import counted
+
+_A_WEEK = 7 * 24 * 3600  # the walk takes as long as the data is large; each remote call has its own deadline
+
+
+def verify(store: Store) -> Outcome:
+    with storage_errors(store.location):
+        try:
+            sizes = store.files()
+            names, notes = sort_out(sizes)
+            shards = [survey(store, name) for name in names]
+        except Exception as error:
+            findings = refused(store.location, [{"operation": "read", "error": failure(error)}])
+            if findings[0].cause == "unknown":
+                raise
+            return Outcome("the store refused", findings)
+    if not shards:
+        problem = "holds no TFRecord files" if sizes else "is empty or does not exist"
+        raise BadInput(f"{store.location} {problem}", "Check the path; `clusterproof data convert` makes TFRecords.")
+    return judge(store.location, shards, notes, len(shards), sum(sizes[name] for name in names))
+
+
+def judge(location: str, shards: list[Record], notes: list[str], files: int, size: int) -> Outcome:
+    """`shards` are those that were walked, out of `files` that hold `size` bytes."""
+    shards = sorted(shards, key=lambda shard: shard["file"])
+    records = sum(shard["records"] for shard in shards)
+    complete = len(shards) == files and all(shard["whole"] for shard in shards)
+    findings = [*rules.intact(location, shards), *rules.one_schema(shards)]
+    if not findings:
+        findings += rules.plain_to_read(shards, notes, complete)
+    compressions = sorted({shard["compression"] or "plain" for shard in shards})
+    summary = f"{counted(records, 'record')} in {counted(files, 'file')}, {size / 1e6:,.1f} MB, "
+    summary += "/".join(compressions).lower() + ("" if complete else "; there are more, which `data verify` walks")
+    metrics = {"files": files, "records": records, "size_bytes": size, "complete": complete}
+    return Outcome(summary, findings, metrics | {"compression": compressions, "features": rules.usual_schema(shards)})
+
+
+@dataclass
+class DataTarget:
+    store: Store
+
+    @property
+    def checks(self) -> Sequence[Check["DataTarget"]]:
+        return [Check("data.records", "Walking the records", lambda target: verify(target.store), _A_WEEK)]
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "data", "path": self.store.location}
+
+    def close(self) -> None:
+        """Nothing was made."""

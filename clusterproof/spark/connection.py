@@ -1,0 +1,60 @@
+"""A Databricks client with short deadlines, and its errors as ours."""
+
+import logging
+import os
+from collections.abc import Iterator
+from configparser import Error as ConfigError
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from clusterproof import __version__
+from clusterproof.errors import BadInput, CouldNotCheck, require_extra
+
+if TYPE_CHECKING:
+    from databricks.sdk import WorkspaceClient
+
+_LOG_IN = "Run `databricks auth login` or `az login`, and check the workspace's URL and your rights in it."
+
+
+def connect(*, profile: str = "", host: str = "", resource_id: str = "", patience: float = 1.0) -> "WorkspaceClient":
+    require_extra("databricks", "databricks")
+    from databricks.sdk import WorkspaceClient
+    from databricks.sdk.config import Config
+
+    logging.getLogger("databricks.sdk").setLevel(logging.ERROR)
+    settings: dict[str, Any] = {"profile": profile} if profile else {"host": host}
+    # The SDK counts the resource id as Azure credentials, and refuses to hold two kinds.
+    if resource_id and not {"DATABRICKS_TOKEN", "DATABRICKS_CLIENT_ID"} & set(os.environ):
+        settings["azure_workspace_resource_id"] = resource_id
+    try:
+        config = Config(
+            **settings,
+            product="clusterproof",
+            product_version=__version__,
+            http_timeout_seconds=30 * patience,
+            retry_timeout_seconds=round(30 * patience),
+            disable_experimental_files_api_client=True,
+        )
+    except ConfigError as error:  # its text may quote a line that holds a token
+        raise BadInput(f"{_profiles_file()} is not a valid INI file ({type(error).__name__})", "Mend it.") from None
+    except ValueError as error:
+        if profile and ("profile configured" in str(error) or not os.path.exists(_profiles_file())):  # noqa: PTH110
+            hint = f"Create it with `databricks auth login --profile {profile}`."
+            raise BadInput(f"{_profiles_file()} has no profile {profile}", hint) from None
+        raise CouldNotCheck(f"cannot log in to Databricks: {error}", _LOG_IN) from None
+    return WorkspaceClient(config=config)
+
+
+@contextmanager
+def asking(what: str) -> Iterator[None]:
+    """The SDK's errors, those of requests and its time-out after retries are all OSErrors."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = str(error.__cause__ if isinstance(error, TimeoutError) and error.__cause__ else error)
+        # For a reply that it cannot parse, the SDK goes on to quote the whole request.
+        raise CouldNotCheck(f"Databricks did not {what}: {reason.partition('```')[0][:400]}", _LOG_IN) from error
+
+
+def _profiles_file() -> str:
+    return os.path.expanduser(os.environ.get("DATABRICKS_CONFIG_FILE") or "~/.databrickscfg")  # noqa: PTH111

@@ -1,0 +1,140 @@
+"""Runs plans through a Spark master, with one driver on this machine for the whole validation."""
+
+import json
+import os
+import queue
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from clusterproof.bundle import of_kind, records
+from clusterproof.engine import in_background
+from clusterproof.errors import BadInput, CouldNotCheck, require_extra
+from clusterproof.rules import excerpt
+from clusterproof.spark.job import job_script
+from clusterproof.spark.runner import Reply
+
+_MASTER = re.compile(r"local(\[(\*|\d+)(,\d+)?\])?|local-cluster\[\d+,\d+,\d+\]|yarn|k8s://\S+|spark://(\S+:\d{1,5})")
+# Where Spark knows how many executors to expect, it then waits for them all.
+_SETTINGS = "--conf spark.scheduler.minRegisteredResourcesRatio=1 --conf spark.ui.showConsoleProgress=false"
+
+
+class Master:
+    def __init__(self, url: str, python: str | None) -> None:
+        match = _MASTER.fullmatch(url)
+        if not match:
+            raise BadInput(f"--spark {url} is not a master URL", "Give spark://HOST:7077, yarn, k8s://URL or local[N].")
+        self.url, self._addresses = url, match[4].split(",") if match[4] else []
+        self._executor_python = python or os.environ.get("PYSPARK_PYTHON")
+        self._driver_python = _driver_python(self._executor_python)
+        self._lines: queue.Queue[str | None] = queue.Queue()
+        self._lock, self._closed = threading.Lock(), False
+        self._driver: subprocess.Popen[str] | None = None
+        self._folder = tempfile.TemporaryDirectory(prefix="clusterproof-", ignore_cleanup_errors=True)
+
+    def run(self, plan: dict[str, Any], seconds: float) -> Reply:
+        deadline, first = time.monotonic() + seconds, self._driver is None
+        driver = self._driver or self._start()
+        assert driver.stdin
+        with suppress(OSError, ValueError):  # a driver that has ended is noticed below
+            print(json.dumps(plan), file=driver.stdin, flush=True)
+        lines: list[str] = []
+        try:
+            while (line := self._lines.get(timeout=max(deadline - time.monotonic(), 0))) is not None:
+                lines.append(line)
+                if of_kind("done", records(line)):
+                    return Reply.of("".join(lines))
+        except queue.Empty:
+            self._stop()
+            return Reply([], f"Spark gave no answer in {seconds:.0f} s; do other jobs hold its slots?", "".join(lines))
+        self._lines.put(None)
+        if first:
+            reason = " | ".join(excerpt("".join(line for line in lines if not line[:1].isspace()), 4))
+            hint = "It needs Java 17 and the cluster's version of pyspark on this machine."
+            raise CouldNotCheck(f"the Spark driver did not start: {reason}", hint)
+        return Reply.of("".join(lines))
+
+    def _start(self) -> subprocess.Popen[str]:
+        _reach_any(self._addresses)
+        environment = {**os.environ, "PYSPARK_DRIVER_PYTHON": self._driver_python}
+        if self._executor_python or self.url.startswith("local"):
+            environment["PYSPARK_PYTHON"] = self._executor_python or self._driver_python
+        own = os.environ.get("PYSPARK_SUBMIT_ARGS", "").removesuffix("pyspark-shell")
+        environment["PYSPARK_SUBMIT_ARGS"] = f"{_SETTINGS} {own} --master {quote(self.url)} pyspark-shell"
+        with self._lock:
+            if self._closed:
+                raise CouldNotCheck("the validation has ended")
+            script = Path(self._folder.name, "driver.py")
+            script.write_text(job_script())
+            self._driver = subprocess.Popen(
+                [self._driver_python, str(script), "serve"],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                start_new_session=True,
+            )
+            self._reader = in_background(self._read, self._driver.stdout)
+        return self._driver
+
+    def _read(self, output: Iterable[str]) -> None:
+        for line in output:
+            self._lines.put(line)
+        self._lines.put(None)
+
+    def _stop(self) -> None:
+        """SIGTERM lets the JVM hand its executors back. It holds the output pipe, which therefore closes last."""
+        if self._driver and self._driver.returncode is None:
+            with suppress(ProcessLookupError, TimeoutError):
+                os.killpg(self._driver.pid, signal.SIGTERM)
+                self._reader.exception(timeout=15)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._driver.pid, signal.SIGKILL)
+            self._driver.wait()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._stop()
+            self._folder.cleanup()
+
+
+def _driver_python(executor_python: str | None) -> str:
+    """PYSPARK_DRIVER_PYTHON; else ours if it has pyspark; else the executors' Python, if that is here too."""
+    if chosen := os.environ.get("PYSPARK_DRIVER_PYTHON"):
+        if not shutil.which(chosen):
+            raise BadInput(f"PYSPARK_DRIVER_PYTHON is {chosen}, which is not a program", "Correct it or unset it.")
+        return chosen
+    if executor_python and not find_spec("pyspark") and shutil.which(executor_python):
+        return executor_python
+    require_extra("spark", "pyspark")
+    return sys.executable
+
+
+def _reach_any(addresses: list[str]) -> None:
+    """Spark itself would retry for a minute, and then say only that all masters are unresponsive."""
+    problem = ""
+    for address in addresses:
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, OverflowError, ValueError) as error:
+            problem = f"no Spark master answers at {address}: {error}."
+        else:
+            return
+    if problem:
+        raise CouldNotCheck(problem, "Its URL heads the master's web page.")

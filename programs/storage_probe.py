@@ -1,0 +1,155 @@
+"""Which file operations a checkpoint directory supports, and whether all workers see the same one.
+
+`try` leaves a token, `look` reads the others' once all have tried, and `clear` removes the scratch folder.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fcntl
+import os
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable
+
+from . import emit
+from .storage import Folder, Store, failure, open_store
+
+CONTENT = b"clusterproof" * 100
+TRIES = 12  # some mounts fail only one rename in several
+
+
+def _rename(file: Path) -> None:
+    file.rename(file.with_suffix(".renamed"))
+
+
+def _replace(file: Path) -> None:
+    file.with_suffix(".old").write_bytes(b"old")
+    file.replace(file.with_suffix(".old"))
+
+
+def _append(file: Path) -> None:
+    with file.open("ab") as stream:
+        stream.write(b"more")
+    _expect(file.read_bytes(), CONTENT + b"more")
+
+
+def _seek(file: Path) -> None:
+    with file.open("wb", buffering=0) as stream:
+        stream.write(CONTENT)
+        stream.seek(0)
+        stream.write(b"C")
+    _expect(file.read_bytes(), b"C" + CONTENT[1:])
+
+
+def _link(file: Path) -> None:
+    os.link(file, file.with_suffix(".link"))
+
+
+def _lock(file: Path) -> None:
+    with file.open("rb") as stream:
+        fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+FILE_OPERATIONS = {
+    "rename": (_rename, TRIES),
+    "replace": (_replace, TRIES),
+    "append": (_append, 1),
+    "seek": (_seek, 1),
+    "link": (_link, 1),
+    "lock": (_lock, 1),
+}
+
+
+def _expect(found: object, expected: object) -> None:
+    if found != expected:
+        raise OSError("no error was given, but what was written did not come back")
+
+
+def _read(store: Store, name: str) -> bytes:
+    with store.open(name) as file:
+        return file.read()
+
+
+def _attempt(action: Callable[[], Any], tries: int = 1) -> dict[str, Any]:
+    errors = []
+    for _ in range(tries):
+        try:
+            action()
+        except Exception as error:
+            errors.append(failure(error))
+    return {"tries": tries, "failures": len(errors), "error": errors[0] if errors else None}
+
+
+def operations(store: Store, scratch: str, rank: int) -> dict[str, dict[str, Any]]:
+    token, spare = f"{scratch}/token-{rank}", f"{scratch}/{rank}/spare"
+    with tempfile.TemporaryDirectory() as local:
+        source = Path(local, "content")
+        source.write_bytes(CONTENT)
+        results = {"write": _attempt(lambda: [store.put(source, name) for name in (token, spare)])}
+    if results["write"]["failures"]:
+        return results
+    results["read"] = _attempt(lambda: _expect(_read(store, token), CONTENT))
+    results["list"] = _attempt(lambda: _expect(f"token-{rank}" in open_store(store.path(scratch)).files(), True))
+    if isinstance(store, Folder):
+        folder = Path(store.path(spare)).parent
+
+        def on_new_file(operation: Callable[[Path], None]) -> Callable[[], None]:
+            def action() -> None:
+                file = folder / f"{os.urandom(4).hex()}.tmp"
+                file.write_bytes(CONTENT)
+                operation(file)
+
+            return action
+
+        for name, (operation, tries) in FILE_OPERATIONS.items():
+            results[name] = _attempt(on_new_file(operation), tries)
+    results["delete"] = _attempt(lambda: store.remove(spare))
+    return results
+
+
+def visible(store: Store, scratch: str, size: int, seconds: float) -> list[int]:
+    """The ranks whose tokens can be read from here. A mount's cache is given `seconds` to catch up."""
+    seen: set[int] = set()
+    deadline = time.monotonic() + seconds
+    while True:
+        for rank in set(range(size)) - seen:
+            with suppress(Exception):
+                _expect(_read(store, f"{scratch}/token-{rank}"), CONTENT)
+                seen.add(rank)
+        if len(seen) == size or time.monotonic() > deadline:
+            return sorted(seen)
+        time.sleep(0.5)
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="storage_probe")
+    parser.add_argument("action", choices=["try", "look", "clear"])
+    parser.add_argument("--dir", required=True)
+    parser.add_argument("--token", required=True, help="names the scratch folder, the only one that is touched")
+    parser.add_argument("--seconds", type=float, default=5)
+    settings = parser.parse_args(arguments)
+    rank, size = int(os.environ.get("CLUSTERPROOF_RANK", 0)), int(os.environ.get("CLUSTERPROOF_SIZE", 1))
+    scratch = scratch_name(settings.token)
+    try:
+        store = open_store(settings.dir)
+    except Exception as error:
+        emit("refusal", operation="open", error=failure(error))
+        return
+    if settings.action == "try":
+        emit("operations", rank=rank, results=operations(store, scratch, rank))
+    elif settings.action == "look":
+        emit("view", rank=rank, sees=visible(store, scratch, size, settings.seconds))
+    else:
+        # Every worker clears, in case the directory is not shared, so files vanish under each other's hands.
+        for _ in range(3):
+            with suppress(Exception):
+                for name in open_store(store.path(scratch)).files():
+                    store.remove(f"{scratch}/{name}")
+                break
+
+
+def scratch_name(token: str) -> str:
+    return f"clusterproof-validation-{token}"

@@ -1,0 +1,120 @@
+"""Walks a set of TFRecord files, and measures what is in each and where it breaks."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import math
+import os
+import time
+from typing import Any, Iterable
+
+from . import emit, tfexample
+from .storage import Store, failure, open_store
+from .tfrecord import Damage, Reader
+
+NOTES = (".json", ".txt", ".md", ".csv", ".yaml", ".yml", ".pbtxt", ".log", ".idx", ".index", "README", "LICENSE")
+MOST_LENGTHS = 3  # a feature with this many lengths is of variable length, and no more are counted
+MOST_FILES = 200  # for one executor: Databricks returns only 5 MB of a run's output
+
+
+def sort_out(names: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The data files and the notes among them. Markers such as _SUCCESS and .part-0.crc are neither."""
+    visible = [
+        name
+        for name in names
+        if not name.endswith("$folder$") and not any(part.startswith(("_", ".")) for part in name.split("/"))
+    ]
+    return [name for name in visible if not name.endswith(NOTES)], [name for name in visible if name.endswith(NOTES)]
+
+
+def survey(store: Store, name: str, deadline: float = math.inf) -> dict[str, Any]:
+    """One file's measurements. A damaged file is read twice: damage that moves was done on the way here."""
+    first = _walk(store, name, deadline)
+    if first["damage"]:
+        second = _walk(store, name, math.inf)
+        first["damage"]["moves"] = second["damage"] != first["damage"]
+    return first
+
+
+def _walk(store: Store, name: str, deadline: float) -> dict[str, Any]:
+    tally, count, damage, whole = _Tally(), 0, None, True
+    with store.open(name) as file:
+        reader = Reader(file)
+        try:
+            for offset, payload in reader.records():
+                if payload is not None:
+                    tally.add(tfexample.layout(payload), offset)
+                count += 1
+                if not count % 64 and time.monotonic() > deadline:
+                    whole = False
+                    break
+        except Damage as error:
+            damage = {"kind": error.kind, "offset": error.offset, "record": count}
+    tally.close()
+    return {
+        "file": store.path(name),
+        "compression": reader.compression,
+        "records": count,
+        "whole": whole,
+        "damage": damage,
+        "schemas": list(tally.schemas.values()),
+        "lengths": {feature: list(seen.values()) for feature, seen in tally.lengths.items()},
+    }
+
+
+class _Tally:
+    """How many records have each schema and each length, and the first of them. Runs of like records count at once."""
+
+    def __init__(self) -> None:
+        self.schemas: dict[Any, dict[str, Any]] = {}
+        self.lengths: dict[str, dict[int, dict[str, int]]] = {}
+        self._layout: tfexample.Layout | None = None
+        self._offset = self._run = 0
+
+    def add(self, layout: tfexample.Layout | None, offset: int) -> None:
+        if layout != self._layout or not self._run:
+            self.close()
+            self._layout, self._offset = layout, offset
+        self._run += 1
+
+    def close(self) -> None:
+        run, self._run = self._run, 0
+        key = self._layout and tuple(feature[:2] for feature in self._layout)
+        if not run or (key not in self.schemas and len(self.schemas) >= 8):
+            return
+        if key not in self.schemas:
+            self.schemas[key] = {"features": key and dict(key), "offset": self._offset, "records": 0}
+        self.schemas[key]["records"] += run
+        for name, _, length in self._layout or ():
+            seen = self.lengths.setdefault(name, {})
+            if length in seen:
+                seen[length]["records"] += run
+            elif len(seen) < MOST_LENGTHS:
+                seen[length] = {"length": length, "offset": self._offset, "records": run}
+
+
+def main(arguments: list[str]) -> None:
+    """On an executor: list the data, open it, and walk this executor's share for as long as allowed."""
+    parser = argparse.ArgumentParser(prog="tfrecord_survey")
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--seconds", type=float, default=30)
+    settings = parser.parse_args(arguments)
+    rank, size = int(os.environ.get("CLUSTERPROOF_RANK", 0)), int(os.environ.get("CLUSTERPROOF_SIZE", 1))
+    deadline = time.monotonic() + settings.seconds
+    try:
+        store = open_store(settings.data)
+        sizes = store.files()
+        shards, notes = sort_out(sizes)
+        digest = hashlib.sha256(json.dumps([(name, sizes[name]) for name in shards]).encode()).hexdigest()
+        emit("listing", files=len(shards), bytes=sum(sizes[name] for name in shards), digest=digest, notes=notes[:20])
+        for name in shards[:1]:  # an executor with no share must still show that it may read
+            with store.open(name) as file:
+                file.read(1)
+        for name in shards[rank::size][:MOST_FILES]:
+            emit("shard", **survey(store, name, deadline))
+            if time.monotonic() > deadline:
+                break
+    except Exception as error:
+        emit("refusal", operation="read", error=failure(error))
