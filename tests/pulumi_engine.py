@@ -1,6 +1,7 @@
 """The real Pulumi engine for tests: fetched once, with a file backend, and downloading no plugin."""
 
 import fcntl
+import json
 import os
 import shlex
 import shutil
@@ -13,6 +14,11 @@ import pytest
 from tests.support import CACHE, ROOT
 
 VERSION = "3.125.0"
+KUBELOGIN_ANSWER = {
+    "apiVersion": "client.authentication.k8s.io/v1beta1",
+    "kind": "ExecCredential",
+    "status": {"token": "from-kubelogin"},
+}
 
 
 def install():
@@ -51,11 +57,15 @@ def stand_in(folder, name, **variables):
     """Put tests/stacks/standins' provider `name` into the plugin folder `folder`, with these environment variables."""
     folder.mkdir(parents=True, exist_ok=True)
     settings = [f"{key}={value}" for key, value in {"PYTHONPATH": ROOT, **variables}.items()]
-    plugin = folder / f"pulumi-resource-{name}"
-    plugin.write_text(
-        f"#!/bin/sh\nexec {shlex.join(['env', *settings, sys.executable, '-m', 'tests.stacks.standins', name])}\n"
-    )
-    plugin.chmod(0o755)
+    server = ["env", *settings, sys.executable, "-m", "tests.stacks.standins", name]
+    script(folder / f"pulumi-resource-{name}", f"exec {shlex.join(server)}")
+    if name == "azure-native":
+        script(folder / "kubelogin", f"echo {shlex.quote(json.dumps(KUBELOGIN_ANSWER))}")
+
+
+def script(path, body):
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
 
 
 def pulumi(*arguments, cwd, env, check=True, timeout=600):

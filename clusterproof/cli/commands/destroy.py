@@ -1,0 +1,42 @@
+from typing import Annotated
+
+import typer
+
+from clusterproof.cli import flags
+
+app = typer.Typer()
+
+
+@app.command()
+def destroy(
+    stack: Annotated[str, typer.Option("--stack", metavar="NAME", help="A stack of the Pulumi project here.")],
+    delete_data: Annotated[bool, typer.Option("--delete-data", help="Delete the Azure storage as well.")] = False,
+    yes: flags.Yes = False,
+) -> None:
+    """Delete what a stack made, and keep its data."""
+    from clusterproof.cli.output import Output
+    from clusterproof.deploy import open_deployment
+    from clusterproof.report.text import counted
+
+    output = Output()
+    say = output.terminal.say
+    deployment = open_deployment(stack)
+    resources = deployment.resources()
+    kept = [one for one in resources if one.retained or (one.protected and not delete_data)]
+    doomed = [one for one in resources if one not in kept]
+    if doomed:
+        for resource in doomed:
+            if resource.holds_data:
+                say(f"DATA LOSS  the {resource.label} would be deleted", "bold red")
+        if not output.confirm(f"Delete {counted(len(doomed), 'resource')} of stack {stack}?", yes):
+            say("Nothing was deleted.")
+            raise typer.Exit(1)
+        deployment.destroy(say, delete_data=delete_data)
+    else:
+        say(f"Stack {stack} has nothing to delete.")
+    for resource in kept:
+        say(f"Kept the {resource.label}")
+    if any(resource.protected for resource in kept):
+        say("Storage is billed until it is deleted. `up` uses it again; `destroy --delete-data` deletes it.")
+    elif kept:
+        say("`up` uses what was kept again; kubectl deletes it.")

@@ -1,0 +1,77 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from clusterproof.cli import flags
+
+if TYPE_CHECKING:
+    from clusterproof.cli.output import Output
+
+app = typer.Typer()
+
+
+@app.command()
+def up(
+    lab: flags.Lab = False,
+    inventory: flags.Inventory = None,
+    stack: flags.Stack = None,
+    yes: flags.Yes = False,
+    limit: Annotated[str | None, typer.Option(metavar="PATTERN", help="MPI: provision only these hosts.")] = None,
+    extra_vars: Annotated[
+        list[str] | None, typer.Option("--extra-vars", "-e", metavar="KEY=VALUE", help="MPI: an Ansible variable.")
+    ] = None,
+    quick: flags.Quick = False,
+    json: flags.Json = None,
+    junit: flags.Junit = None,
+    html: flags.Html = None,
+    patience: flags.Patience = 1.0,
+) -> None:
+    """Provision a cluster, then prove it. A stack is planned and previewed first, and needs your consent."""
+    from clusterproof.cli.output import Output
+    from clusterproof.cli.selection import select
+    from clusterproof.engine import prove
+    from clusterproof.errors import BadInput
+    from clusterproof.options import Options
+
+    output = Output(json, junit, html)
+    selection = select(lab=lab, inventory=inventory, stack=stack)
+    extra = [word for value in extra_vars or () for word in ("-e", value)] + (["--limit", limit] if limit else [])
+    if selection.kind != "stack":
+        from clusterproof.mpi.provision import provision
+        from clusterproof.mpi.sources import inventory_of
+
+        provision(inventory_of(selection.kind, selection.value), output.terminal, extra=extra)
+    elif extra:
+        raise BadInput("--limit and -e are for Ansible", "Set a stack's keys with `pulumi config set`.")
+    else:
+        _update(selection.value, output, yes, patience)
+    options = Options(quick=quick, patience=patience)
+    target, command = selection.open(options), selection.command(options)
+    output.finish(prove(target, output.terminal, quick=quick, patience=patience, command=command))
+
+
+def _update(stack: str, output: "Output", yes: bool, patience: float) -> None:
+    from clusterproof.deploy import open_deployment
+    from clusterproof.plan import plan_stack
+
+    terminal = output.terminal
+    plan = plan_stack(stack, terminal, patience=patience)
+    if plan.verdict == "fail":
+        terminal.say("\nThe plan failed, so nothing was changed.")
+        output.finish(plan)
+    for finding in plan.findings:
+        terminal.finding(finding)
+    terminal.say("")
+    deployment = open_deployment(stack, create=True)
+    refresh = plan.target["kind"] == "aks"  # Azure refuses a pool's update that names a stale node count
+    changes, losses = deployment.preview(terminal.say, refresh=refresh)
+    for loss in losses:
+        terminal.say(f"DATA LOSS  {loss}", "bold red")
+    if plan.verdict == "inconclusive":
+        terminal.say("Part of the plan could not be checked, so Azure may still refuse this update.", "yellow")
+    cost = plan.check("plan.cost")
+    price = f", at up to ${cost.metrics['full_usd_per_hour']:,.2f} an hour for its VMs" if cost and cost.metrics else ""
+    if changes and not output.confirm(f"Update stack {stack}{price}?", yes):
+        terminal.say("Nothing was changed.")
+        raise typer.Exit(1)
+    deployment.up(terminal.say, refresh=refresh)

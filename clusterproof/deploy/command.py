@@ -1,0 +1,84 @@
+"""Runs the Pulumi CLI for the Automation API, whose own runner has no deadline and leaves it running on a signal."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
+from contextlib import suppress
+
+from pulumi.automation import CommandResult, PulumiCommand
+from pulumi.automation.errors import create_command_error
+
+from clusterproof.engine import in_background
+from clusterproof.errors import CouldNotCheck
+
+OnLine = Callable[[str], object] | None
+DEADLINES = {"preview": 1800, "up": 3 * 3600, "destroy": 3 * 3600}
+OTHER_DEADLINE = 300
+GRACE = 1800  # for an operation that Azure has already begun
+
+
+class Command(PulumiCommand):
+    def run(
+        self,
+        args: list[str],
+        cwd: str,
+        additional_env: Mapping[str, str],
+        on_output: OnLine = None,
+        on_error: OnLine = None,
+    ) -> CommandResult:
+        deadline = DEADLINES.get(args[0], OTHER_DEADLINE)
+        # In a session of its own, Pulumi hears each Ctrl-C once, from us. A second one makes it abandon its work.
+        process = subprocess.Popen(
+            [self.command, "--non-interactive", *args],
+            cwd=cwd,
+            env={**os.environ, **additional_env, "PULUMI_AUTOMATION_API": "true"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        )
+        streams = [in_background(_relay, process.stdout, on_output), in_background(_relay, process.stderr, on_error)]
+        try:
+            process.wait(deadline)
+        except subprocess.TimeoutExpired:
+            raise CouldNotCheck(f"pulumi {args[0]} did not finish within {deadline} s", "Run it again.") from None
+        finally:
+            _stop(process)
+            wait(streams, timeout=10)
+        result = CommandResult(streams[0].result(10), streams[1].result(10), process.returncode)
+        if result.code:
+            raise create_command_error(result)
+        return result
+
+
+def _relay(stream: Iterable[str], on_line: OnLine) -> str:
+    lines = []
+    for line in stream:
+        lines.append(line.rstrip())
+        if on_line:
+            with suppress(OSError, SystemExit):  # with the terminal gone, Pulumi must still be able to write
+                on_line(lines[-1])
+    return "\n".join(lines)
+
+
+def _stop(process: "subprocess.Popen[str]") -> None:
+    """Let Pulumi record what it has made and release its lock; then end whatever is left of it."""
+    try:
+        if process.poll() is None:
+            process.send_signal(signal.SIGINT)
+            with suppress(OSError):
+                print("Stopping once Pulumi has saved its state. Ctrl-C again stops it now.", file=sys.stderr)
+            process.wait(GRACE)
+    except (KeyboardInterrupt, subprocess.TimeoutExpired):
+        process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

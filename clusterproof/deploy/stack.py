@@ -1,0 +1,148 @@
+"""One stack: what it holds, and its preview, update and destruction."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pulumi import automation
+
+from clusterproof.deploy.command import Command
+from clusterproof.errors import BadInput, ClusterproofError, CouldNotCheck
+from clusterproof.explain import explain
+from clusterproof.stacks.config.stackfile import project_path
+
+Say = Callable[[str], None]
+
+HOLDS_DATA = {
+    "azure-native:storage:StorageAccount",
+    "azure-native:storage:FileShare",
+    "azure-native:storage:BlobContainer",
+    "azure-native:databricks:Workspace",  # its notebooks
+    "databricks:index/catalog:Catalog",
+    "kubernetes:core/v1:PersistentVolumeClaim",
+}
+
+# What Pulumi says, and the way out.
+_HINTS = {
+    "PULUMI_CONFIG_PASSPHRASE": "Export PULUMI_CONFIG_PASSPHRASE, which encrypts this stack's secrets.",
+    "incorrect passphrase": "Export the PULUMI_CONFIG_PASSPHRASE that this stack was made with.",
+    "PULUMI_ACCESS_TOKEN": "Run `pulumi login`, or `pulumi login --local` to keep the state on this machine.",
+    "currently locked": "If no other update is running, run `pulumi cancel`.",
+    "marked for protection": "This change would delete data that the stack keeps. Undo it, or copy the data and run "
+    "`clusterproof destroy --delete-data` first.",
+    "PrincipalTypeNotSupported": "Set `admins`, with the right type for each id.",
+    "UnmatchedPrincipalType": "Set `admins`, with the right type for each id.",
+}
+
+
+@dataclass(frozen=True)
+class Resource:
+    type: str
+    id: str
+    inputs: Mapping[str, Any]
+    protected: bool = False
+    retained: bool = False
+
+    @property
+    def holds_data(self) -> bool:
+        """A claim that names its volume only points at the file share."""
+        return self.type in HOLDS_DATA and "volumeName" not in self.inputs.get("spec", {})
+
+    @property
+    def label(self) -> str:
+        kind = re.sub("(?<=[a-z])(?=[A-Z])", " ", self.type.rpartition(":")[2]).lower()
+        return f"{kind} {self.id.rpartition('/')[2] if self.type.startswith('azure') else self.id}"
+
+
+class Deployment:
+    def __init__(self, name: str, *, create: bool = False) -> None:
+        self.name, self.folder = name, str(project_path(Path.cwd()).parent)
+        with self._explained("open"):
+            options = automation.LocalWorkspaceOptions(
+                pulumi_command=Command(), env_vars={"PULUMI_PYTHON_CMD": sys.executable}
+            )
+            select = automation.create_or_select_stack if create else automation.select_stack
+            self._stack = select(name, work_dir=self.folder, opts=options)
+
+    def resources(self) -> list[Resource]:
+        """The real things in the stack's state: no components and no providers."""
+        with self._explained("read"):
+            entries = (self._stack.export_stack().deployment or {}).get("resources") or []
+        # Nothing that Kubernetes holds can be retained when the cluster itself goes.
+        own_cluster = any(entry["type"].endswith(":ManagedCluster") for entry in entries)
+        return [
+            Resource(
+                entry["type"],
+                entry.get("id", ""),
+                entry.get("inputs", {}),
+                entry.get("protect", False),
+                entry.get("retainOnDelete", False) and not (own_cluster and entry["type"].startswith("kubernetes:")),
+            )
+            for entry in entries
+            if entry.get("custom") and not entry["type"].startswith("pulumi:providers:")
+        ]
+
+    def outputs(self) -> dict[str, Any]:
+        with self._explained("read"):
+            outputs = {key: output.value for key, output in self._stack.outputs().items()}
+        # A destroy that keeps data leaves the old outputs behind.
+        if "target" not in outputs or all(resource.protected for resource in self.resources()):
+            raise BadInput(f"stack {self.name} is not deployed", f"Run: clusterproof up --stack {self.name}")
+        return outputs
+
+    def preview(self, say: Say, *, refresh: bool) -> tuple[bool, list[str]]:
+        """Show the preview. Returns whether anything would change, and each loss of something that holds data."""
+        losses: dict[str, str] = {}
+
+        def note(event: automation.EngineEvent) -> None:
+            step = event.resource_pre_event.metadata if event.resource_pre_event else None
+            if step and step.old and step.op.value in ("replace", "delete"):
+                resource = Resource(step.type, step.old.id, step.old.inputs or {})
+                if resource.holds_data:
+                    fate = "replaced by an empty one" if step.op.value == "replace" else "deleted"
+                    losses[step.urn] = f"the {resource.label} would be {fate}"
+
+        with self._explained("preview", shown=True):
+            result = self._stack.preview(on_output=say, on_error=say, on_event=note, refresh=refresh, **_PLAIN)
+        return any(op != "same" for op in result.change_summary), list(losses.values())
+
+    def up(self, say: Say, *, refresh: bool) -> None:
+        with self._explained("update", shown=True):
+            self._stack.up(on_output=say, on_error=say, refresh=refresh, **_PLAIN)
+
+    def destroy(self, say: Say, *, delete_data: bool) -> None:
+        """Protected storage stays in the stack unless `delete_data`, so that the next update takes it up again."""
+        protected = any(resource.protected for resource in self.resources())
+        with self._explained("destroy", shown=True):
+            if protected and delete_data:
+                unprotect = ["state", "unprotect", "--all", "--yes", "--stack", self.name]
+                self._stack.workspace.pulumi_command.run(unprotect, self.folder, {})
+            self._stack.destroy(on_output=say, on_error=say, exclude_protected=protected and not delete_data, **_PLAIN)
+
+    @contextmanager
+    def _explained(self, action: str, *, shown: bool = False) -> Iterator[None]:
+        """`shown` says that the user has already seen Pulumi's own words."""
+        try:
+            yield
+        except automation.StackNotFoundError:
+            hint = f"`pulumi stack ls` lists the stacks, and `clusterproof up --stack {self.name}` makes this one."
+            raise BadInput(f"there is no stack {self.name} in {self.folder}", hint) from None
+        except automation.InvalidVersionError as error:
+            raise CouldNotCheck(str(error)) from None
+        except automation.CommandError as error:
+            text = str(error)
+            hints = [hint for words, hint in _HINTS.items() if words in text]
+            hints = hints or [f"This looks like {finding.cause}. {finding.fix}" for finding in explain([text])]
+            problem = f"could not {action} stack {self.name}"
+            if shown:
+                raise ClusterproofError(problem, next(iter(hints), "Pulumi's reason is above.")) from None
+            # Never standard output, which may hold the stack's secrets.
+            reason = text.rpartition("\n stderr: ")[2].strip().removeprefix("error: ")
+            raise CouldNotCheck(f"{problem}: {reason}", next(iter(hints), "")) from None
+
+
+_PLAIN: dict[str, Any] = {"color": "never", "suppress_progress": True}

@@ -1,0 +1,24 @@
+"""Says what a stack would make, what it would cost and what would stop it. It needs no Pulumi and creates nothing."""
+
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from clusterproof.engine import prove
+from clusterproof.plan.checks import Plan
+from clusterproof.plan.resources import resources
+from clusterproof.report.model import Report
+from clusterproof.report.terminal import Terminal
+from clusterproof.report.text import printable
+from clusterproof.stacks.config.stackfile import read_stack
+
+
+def plan_stack(name: str, terminal: Terminal, *, offline: bool = False, patience: float = 1.0) -> Report:
+    stack = read_stack(name, Path.cwd())
+    terminal.say(f"Stack {name}, target {stack.config.target}", "bold")
+    table = Table.grid(padding=(0, 1), pad_edge=True)
+    for item in resources(stack.config):
+        table.add_row(Text(f" {item.count} "), Text(f"{item.kind} "), Text(printable(item.detail), style="dim"))
+    terminal.console.print(table, "", soft_wrap=False)
+    return prove(Plan(stack, offline), terminal, patience=patience)

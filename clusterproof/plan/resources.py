@@ -1,0 +1,94 @@
+"""What a config's stack holds, in words. A test holds this list to what the Pulumi program registers."""
+
+from dataclasses import dataclass
+
+from clusterproof.stacks.config import AksConfig, AzureConfig, Config, DatabricksConfig
+from clusterproof.stacks.config.catalog import CATALOG
+from clusterproof.stacks.config.workloads import Workloads
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: str
+    detail: str = ""
+    count: int = 1
+
+
+def resources(config: Config) -> list[Item]:
+    items = _foundation(config) if isinstance(config, AzureConfig) else []
+    if isinstance(config, AksConfig):
+        items += _aks(config)
+    items += _databricks(config) if isinstance(config, DatabricksConfig) else _workloads(config)
+    return [item for item in items if item.count]
+
+
+def _size(name: str) -> str:
+    size = CATALOG.sizes.get(name)
+    return f"{name} ({size.gpus} x {size.gpu})" if size and size.gpus else name
+
+
+def _fate(keep: bool) -> str:
+    return "kept by destroy" if keep else "deleted by destroy"
+
+
+def _foundation(config: AzureConfig) -> list[Item]:
+    return [
+        Item("ResourceGroup", f"in {config.location}; one holds only the storage", 2),
+        Item("VirtualNetwork", str(config.address_space)),
+        Item("Subnet", count=2 if isinstance(config, DatabricksConfig) else 1),
+        Item("NatGateway"),
+        Item("PublicIPAddress", "for outgoing traffic"),
+    ]
+
+
+def _aks(config: AksConfig) -> list[Item]:
+    system = config.system_pool
+    pools = [
+        Item("AgentPool", f"{name}: {pool.min_count} to {pool.max_count} {'spot ' * pool.spot}x {_size(pool.vm_size)}")
+        for name, pool in config.gpu_pools.items()
+    ]
+    return [
+        Item("ManagedCluster", f"{config.kubernetes_version}; system pool of {system.count} x {system.vm_size}"),
+        *pools,
+        Item("UserAssignedIdentity", "for the cluster and for the notebook", 2),
+        Item("FederatedIdentityCredential"),
+        Item("RoleAssignment", count=1 + max(1, len(config.admins))),
+        Item("StorageAccount", _fate(config.storage.keep)),
+        Item("FileShare", f"up to {config.share_gb} GiB"),
+    ]
+
+
+def _workloads(config: Workloads) -> list[Item]:
+    jupyter = config.jupyter
+    routes = {"NodePort": jupyter.node_port, "Ingress": jupyter.ingress, "LoadBalancer": jupyter.load_balancer}
+    on_gpu_pools = isinstance(config, AksConfig) and bool(config.gpu_pools)
+    plugin = on_gpu_pools if config.device_plugin is None else config.device_plugin
+    return [
+        Item("Namespace", config.namespace, int(config.create_namespace)),
+        Item("NVIDIA device plugin", count=int(plugin)),
+        Item("Notebook", f"{config.image}, GPUs: {jupyter.gpus}"),
+        Item("Notebook's routes", ", ".join(["port-forward", *(name for name, given in routes.items() if given)])),
+        Item("Notebook's volume", f"{config.storage.size}, {_fate(config.storage.keep)}"),
+    ]
+
+
+def _databricks(config: DatabricksConfig) -> list[Item]:
+    s3 = int(bool(config.s3_source))
+    return [
+        Item("NetworkSecurityGroup"),
+        Item("Workspace", "Premium, no public addresses on nodes"),
+        Item("StorageAccount", f"ADLS, {_fate(config.keep_data)}"),
+        Item("BlobContainer", "catalog, data, checkpoints", 3),
+        Item("AccessConnector"),
+        Item("RoleAssignment"),
+        Item("StorageCredential"),
+        Item("ExternalLocation", count=3),
+        Item("Catalog", config.catalog or ""),
+        Item("Schema", "training"),
+        Item("Volume", "data, checkpoints", 2),
+        Item("SecretScope", count=s3),
+        Item("Secret", f"the keys for {config.s3_source}", 2 * s3),
+        Item("Cluster", f"a driver and {config.workers} {'spot ' * config.spot}x {_size(config.vm_size)}"),
+        Item("WorkspaceFile", "the training script"),
+        Item("Job", f"training, on {config.runtime}"),
+    ]

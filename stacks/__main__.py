@@ -1,0 +1,3 @@
+from clusterproof.stacks.program import main
+
+main()

@@ -1,0 +1,65 @@
+"""AKS with GPU pools, as components that fit into any Pulumi program."""
+
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+import pulumi_kubernetes as k8s
+
+from clusterproof.errors import CouldNotCheck
+
+from .. import workloads
+from ..config import AksConfig
+from ..config.catalog import CATALOG
+from ..foundation import Site
+from .cluster import SYSTEM_TAINT, AksCluster
+from .identity import WorkloadIdentity
+from .pool import GPU_NODES, GpuNodePool
+from .share import SharedFiles
+
+__all__ = ["AksCluster", "GpuNodePool", "SharedFiles", "Site", "WorkloadIdentity", "deploy"]
+
+
+def deploy(name: str, config: AksConfig, tags: Mapping[str, str]) -> dict[str, Any]:
+    """Make the cluster, its pools, its storage and its workloads, and return the stack's outputs."""
+    if not shutil.which("kubelogin"):  # found now, not after ten minutes of building
+        raise CouldNotCheck("kubelogin is not on PATH, and AKS signs in through it: run az aks install-cli")
+    site = Site.create(name, config.location, tags)
+    cluster = AksCluster(name, site, config)
+    pools = [GpuNodePool(pool, cluster, settings) for pool, settings in config.gpu_pools.items()]
+    files = SharedFiles(f"{name}-data", config.location, tags, size_gb=config.share_gb, keep=config.storage.keep)
+    identity = WorkloadIdentity(f"{name}-notebook", cluster, config.namespace, workloads.SERVICE_ACCOUNT)
+    # With an identifier, a new kubeconfig for the same cluster does not replace all that runs in it.
+    provider = k8s.Provider(name, kubeconfig=cluster.kubeconfig, cluster_identifier=cluster.id)
+    taints = dict.fromkeys(taint for pool in config.gpu_pools.values() for taint in pool.all_taints)
+    if not config.jupyter.gpus:  # on a GPU node, a notebook without a GPU would keep the pool from shrinking
+        taints[SYSTEM_TAINT] = None
+    outputs = workloads.deploy(
+        config,
+        provider,
+        tolerations=[_tolerating(taint) for taint in taints],
+        gpu_node_selector=GPU_NODES if pools else None,
+        device_plugin=bool(pools),
+        gpu_capacity=sum(
+            pool.max_count * (CATALOG.sizes[pool.vm_size].gpus if pool.vm_size in CATALOG.sizes else 1)
+            for pool in config.gpu_pools.values()
+        ),
+        share=workloads.AzureShare(files.resource_group, files.account, files.share, files.key),
+        client_id=identity.client_id,
+        depends_on=pools,
+    )
+    return outputs | {
+        "kubeconfig": cluster.kubeconfig,
+        "resourceGroup": site.resource_group,
+        "clusterName": cluster.name,
+        "egressAddress": cluster.network.egress_address,
+        "dataResourceGroup": files.resource_group,
+        "storageAccount": files.account,
+        "identityPrincipalId": identity.principal_id,
+    }
+
+
+def _tolerating(taint: str) -> workloads.Toleration:
+    pair, _, effect = taint.partition(":")
+    key, _, value = pair.partition("=")
+    return workloads.Toleration.model_validate({"key": key, "value": value, "effect": effect})

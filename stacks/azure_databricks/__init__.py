@@ -1,0 +1,44 @@
+"""Azure Databricks with a GPU cluster and a training job, as components that fit into any Pulumi program."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pulumi
+
+from ..config import DatabricksConfig
+from ..config.fleet import gpus_per_worker
+from ..foundation import Site
+from .lake import DataLake, Volumes
+from .training import GpuTraining
+from .workspace import DatabricksWorkspace
+
+__all__ = ["DataLake", "DatabricksWorkspace", "GpuTraining", "Site", "Volumes", "deploy"]
+
+
+def deploy(name: str, config: DatabricksConfig, tags: Mapping[str, str]) -> dict[str, Any]:
+    """Make the storage, the workspace, the volumes, the cluster and the job, and return the stack's outputs."""
+    site = Site.create(name, config.location, tags)
+    lake = DataLake(f"{name}-data", config.location, tags, keep=config.keep_data)
+    # Unity Catalog tests its access to the lake at once. Building the workspace gives the role the minutes it needs.
+    workspace = DatabricksWorkspace(name, site, config.address_space, after=[lake.access])
+    # A catalog's name must be unique in the region's metastore, as the storage account's is in the world.
+    stack = re.sub("[^a-z0-9]", "_", pulumi.get_stack().lower())
+    catalog = config.catalog or lake.account.apply(lambda account: f"{stack}_{account[-8:]}")
+    volumes = Volumes(name, workspace, lake, catalog)
+    training = GpuTraining(name, workspace, config, config.s3_source or volumes.data_path, volumes.checkpoint_path)
+    return {
+        "workspaceUrl": workspace.url,
+        "workspaceResourceId": workspace.id,
+        "clusterId": training.cluster_id,
+        "jobId": training.job_id,
+        "workers": config.workers,
+        "gpusPerWorker": gpus_per_worker(config),
+        "dataPath": volumes.data_path,
+        "checkpointPath": volumes.checkpoint_path,
+        "resourceGroup": site.resource_group,
+        "egressAddress": workspace.network.egress_address,
+        "dataResourceGroup": lake.resource_group,
+        "storageAccount": lake.account,
+        **({"s3Source": config.s3_source} if config.s3_source else {}),
+    }

@@ -1,0 +1,107 @@
+"""Storage for data and checkpoints, and the Unity Catalog volumes over it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pulumi
+import pulumi_databricks
+from pulumi_azure_native import databricks, storage
+
+from ..foundation import Site, grant, storage_account
+from .workspace import DatabricksWorkspace
+
+# One container each, because Unity Catalog refuses paths that overlap.
+CONTAINERS = ("catalog", "data", "checkpoints")
+
+
+class DataLake(pulumi.ComponentResource):
+    """ADLS in a resource group of its own, and a connector that may use it. It can outlive any workspace."""
+
+    def __init__(
+        self,
+        name: str,
+        location: str,
+        tags: Mapping[str, str],
+        *,
+        keep: bool = True,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("clusterproof:azure:DataLake", name, None, opts)
+        child, kept = pulumi.ResourceOptions(parent=self), pulumi.ResourceOptions(parent=self, protect=keep)
+        site = Site.create(name, location, tags, kept)
+        account = storage_account(name, site, kept, lake=True)
+        self.urls = {}
+        for role in CONTAINERS:
+            container = storage.BlobContainer(
+                f"{name}-{role}",
+                container_name=role,
+                resource_group_name=site.resource_group,
+                account_name=account.name,
+                opts=kept,
+            )
+            self.urls[role] = pulumi.Output.format("abfss://{}@{}.dfs.core.windows.net/", container.name, account.name)
+        connector = databricks.AccessConnector(name, identity={"type": "SystemAssigned"}, **site.arguments, opts=child)
+        principal = connector.identity.apply(lambda identity: identity.principal_id if identity else "")
+        self.access = grant(name, "Storage Blob Data Contributor", account.id, principal, opts=child)
+        self.resource_group, self.account, self.connector_id = site.resource_group, account.name, connector.id
+        self.register_outputs({"account": self.account})
+
+
+class Volumes(pulumi.ComponentResource):
+    """A catalog with a volume for data and one for checkpoints. They are external: dropping one deletes no file."""
+
+    def __init__(
+        self,
+        name: str,
+        workspace: DatabricksWorkspace,
+        lake: DataLake,
+        catalog_name: pulumi.Input[str],
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("clusterproof:databricks:Volumes", name, None, opts)
+        inside = pulumi.ResourceOptions(parent=self, provider=workspace.provider)
+        credential = pulumi_databricks.StorageCredential(
+            name,
+            name=pulumi.Output.all(catalog_name, workspace.has_unity_catalog, workspace.url).apply(_if_possible),
+            azure_managed_identity={"access_connector_id": lake.connector_id},
+            opts=inside.merge(pulumi.ResourceOptions(depends_on=[lake.access])),
+        )
+        locations = {
+            role: pulumi_databricks.ExternalLocation(
+                f"{name}-{role}",
+                name=pulumi.Output.concat(catalog_name, "_", role),
+                url=url,
+                credential_name=credential.name,
+                enable_file_events=False,  # on by default, and in need of three more roles
+                opts=inside,
+            )
+            for role, url in lake.urls.items()
+        }
+        # A metastore that Databricks made by itself has no storage for the catalog to fall back on.
+        catalog = pulumi_databricks.Catalog(name, name=catalog_name, storage_root=locations["catalog"].url, opts=inside)
+        schema = pulumi_databricks.Schema(name, name="training", catalog_name=catalog.name, opts=inside)
+
+        def volume(role: str) -> pulumi.Output[str]:
+            made = pulumi_databricks.Volume(
+                f"{name}-{role}",
+                name=role,
+                catalog_name=catalog.name,
+                schema_name=schema.name,
+                volume_type="EXTERNAL",
+                storage_location=locations[role].url.apply(lambda url: url.rstrip("/") + "/volume"),
+                opts=inside,
+            )
+            return pulumi.Output.format("/Volumes/{}/{}/{}", made.catalog_name, made.schema_name, made.name)
+
+        self.data_path, self.checkpoint_path = volume("data"), volume("checkpoints")
+        self.register_outputs({"dataPath": self.data_path, "checkpointPath": self.checkpoint_path})
+
+
+def _if_possible(values: list[Any]) -> str:
+    name, has_unity_catalog, url = values
+    if has_unity_catalog is False:
+        raise pulumi.RunError(
+            f"{url} has no Unity Catalog metastore. Have an account admin attach the region's metastore to it, "
+            "then run `pulumi up --refresh`."
+        )
+    return str(name)

@@ -1,0 +1,100 @@
+"""The GPU cluster, and the job that trains on it."""
+
+import base64
+
+import pulumi
+import pulumi_databricks as databricks
+
+from clusterproof.spark.job import job_parameters, job_script
+
+from ..config import DatabricksConfig
+from ..config.fleet import gpus_per_worker
+from .workspace import DatabricksWorkspace
+
+S3_LIBRARY = "s3fs==2026.9.0"
+JOB_SECONDS = 24 * 3600  # a hung job would keep the cluster from ever stopping
+
+
+class GpuTraining(pulumi.ComponentResource):
+    """A fixed-size cluster, dedicated to whoever deploys it, and a job that runs only when it is started."""
+
+    def __init__(
+        self,
+        name: str,
+        workspace: DatabricksWorkspace,
+        config: DatabricksConfig,
+        data: pulumi.Input[str],
+        checkpoint_dir: pulumi.Input[str],
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("clusterproof:databricks:GpuTraining", name, None, opts)
+        inside = pulumi.ResourceOptions(parent=self, provider=workspace.provider)
+        gpus = gpus_per_worker(config)
+        cluster = databricks.Cluster(
+            name,
+            cluster_name=name,
+            spark_version=config.runtime,
+            runtime_engine="STANDARD",
+            node_type_id=config.vm_size,
+            driver_node_type_id=config.vm_size,
+            num_workers=config.workers,
+            autotermination_minutes=config.auto_termination_minutes,
+            # The ML runtime reaches Unity Catalog in no other mode.
+            data_security_mode="SINGLE_USER",
+            single_user_name=workspace.user.user_name,
+            azure_attributes={
+                "availability": "SPOT_WITH_FALLBACK_AZURE" if config.spot else "ON_DEMAND_AZURE",
+                "first_on_demand": 1,
+                "spot_bid_max_price": -1,
+            },
+            spark_conf={"spark.task.resource.gpu.amount": str(gpus), "spark.executorEnv.NCCL_SOCKET_IFNAME": "eth"},
+            spark_env_vars=_s3_variables(name, config, inside) or None,
+            libraries=[{"pypi": {"package": S3_LIBRARY}}] if config.s3_source else None,
+            no_wait=True,  # creating a cluster starts it, and validation is what waits for that
+            opts=inside,
+        )
+        script = databricks.WorkspaceFile(
+            name,
+            path=pulumi.Output.concat(workspace.user.home, f"/{name}/train.py"),
+            content_base64=base64.b64encode(job_script().encode()).decode(),
+            opts=inside,
+        )
+        parameters = pulumi.Output.all(data, checkpoint_dir).apply(
+            lambda paths: job_parameters(paths[0], paths[1], config.workers, gpus)
+        )
+        task: databricks.JobTaskArgsDict = {
+            "task_key": "train",
+            "existing_cluster_id": cluster.id,
+            "spark_python_task": {
+                "python_file": pulumi.Output.concat("/Workspace", script.path),
+                "source": "WORKSPACE",
+                "parameters": parameters,
+            },
+            "max_retries": 2 if config.spot else 0,  # each resumes from the last checkpoint
+        }
+        job = databricks.Job(
+            name, name=f"{name}-training", tasks=[task], max_concurrent_runs=1, timeout_seconds=JOB_SECONDS, opts=inside
+        )
+        self.cluster_id, self.job_id = cluster.id, job.id
+        self.register_outputs({"clusterId": self.cluster_id, "jobId": self.job_id})
+
+
+def _s3_variables(name: str, config: DatabricksConfig, opts: pulumi.ResourceOptions) -> dict[str, pulumi.Input[str]]:
+    """The keys go into a secret scope, and the cluster's settings only refer to them."""
+    if not (config.s3_access_key_id and config.s3_secret_access_key):
+        return {}
+    scope = databricks.SecretScope(name, name=name, opts=opts)
+    variables: dict[str, pulumi.Input[str]] = {"AWS_REGION": config.s3_region, "AWS_DEFAULT_REGION": config.s3_region}
+    keys = {"AWS_ACCESS_KEY_ID": config.s3_access_key_id, "AWS_SECRET_ACCESS_KEY": config.s3_secret_access_key}
+    for variable, value in keys.items():
+        key = variable.lower().replace("_", "-")
+        secret = databricks.Secret(
+            f"{name}-{key}",
+            scope=scope.name,
+            key=key,
+            string_value=pulumi.Output.secret(value.get_secret_value()),
+            # A new value keeps its key, so deleting the old secret afterwards would delete the new one.
+            opts=opts.merge(pulumi.ResourceOptions(delete_before_replace=True)),
+        )
+        variables[variable] = pulumi.Output.concat("{{secrets/", secret.scope, "/", secret.key, "}}")
+    return variables

@@ -1,0 +1,86 @@
+"""The VMs that a config asks for, and what they cost."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from .catalog import CATALOG
+from .models import AksConfig, AzureConfig, DatabricksConfig
+
+# Every Azure resource of a stack has this tag, which is how `plan` finds the VMs that the stack already holds.
+STACK_TAG = "clusterproof-stack"
+
+
+@dataclass(frozen=True)
+class Group:
+    """VMs of one size. `key` is the config key that names the size."""
+
+    name: str
+    key: str
+    size: str
+    idle: int
+    full: int
+    surge: int = 0  # added for the length of an upgrade
+    spot: bool = False
+    zones: tuple[str, ...] = ()
+    gpu: bool = True
+
+
+def fleet(config: AzureConfig) -> list[Group]:
+    if isinstance(config, DatabricksConfig):
+        running = config.auto_termination_minutes == 0
+        return [
+            Group("driver", "vmSize", config.vm_size, int(running), 1),
+            Group("workers", "vmSize", config.vm_size, config.workers * running, config.workers, spot=config.spot),
+        ]
+    assert isinstance(config, AksConfig)
+    system = config.system_pool
+    pools = [
+        Group(
+            name,
+            f"gpuPools.{name}.vmSize",
+            pool.vm_size,
+            pool.min_count,
+            pool.max_count,
+            surge=0 if pool.spot else 1,
+            spot=pool.spot,
+            zones=tuple(pool.zones),
+        )
+        for name, pool in config.gpu_pools.items()
+    ]
+    # A notebook that holds a GPU keeps one node up. The autoscaler may pick any pool, so assume the dearest.
+    hosts = [pool for pool in pools if fits(pool.size, config.jupyter.gpus)]
+    if config.jupyter.gpus and hosts and not any(pool.idle for pool in hosts):
+        dearest = max(hosts, key=lambda pool: prices(config).get(pool.size, 0))
+        pools[pools.index(dearest)] = replace(dearest, idle=1)
+    return [Group("system", "systemPool.vmSize", system.vm_size, system.count, system.count, 1, gpu=False), *pools]
+
+
+def fits(size: str, gpus: int) -> bool:
+    """Whether a node may have this many GPUs. A size that the catalog lacks gets the benefit of the doubt."""
+    return size not in CATALOG.sizes or CATALOG.sizes[size].gpus >= gpus
+
+
+def gpus_per_worker(config: DatabricksConfig) -> int:
+    size = CATALOG.sizes.get(config.vm_size)
+    return config.gpus_per_worker or (size.gpus if size else 1)
+
+
+def prices(config: AzureConfig, current: Mapping[str, float] | None = None) -> dict[str, float]:
+    """On-demand prices by size: the user's own, else the current ones, else the catalog's."""
+    return {name: size.usd for name, size in CATALOG.sizes.items()} | dict(current or {}) | config.prices
+
+
+@dataclass(frozen=True)
+class Cost:
+    idle: float
+    full: float
+    unpriced: list[str]
+
+
+def hourly_cost(groups: Sequence[Group], usd: Mapping[str, float]) -> Cost:
+    """Spot VMs count at the on-demand price, which they can rise to."""
+    return Cost(
+        idle=round(sum(group.idle * usd.get(group.size, 0) for group in groups), 4),
+        full=round(sum(group.full * usd.get(group.size, 0) for group in groups), 4),
+        unpriced=sorted({group.size for group in groups} - usd.keys()),
+    )

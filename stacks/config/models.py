@@ -1,0 +1,132 @@
+"""The keys of each target."""
+
+import math
+from ipaddress import IPv4Network
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, SecretStr, field_validator, model_validator
+
+from . import values
+from .base import Section
+from .workloads import Workloads
+
+
+class KubernetesConfig(Workloads):
+    target: Literal["kubernetes"] = "kubernetes"
+    kubeconfig: str | None = Field(None, description="The kubeconfig's path. Default: $KUBECONFIG or ~/.kube/config.")
+    context: str | None = Field(None, description="The kubeconfig's context. Default: its current one.")
+
+
+class AzureConfig(Section):
+    location: values.Region = Field(description="The Azure region, such as eastus.")
+    tags: dict[values.TagName, str] = Field({}, max_length=40, description="Tags for all that takes tags.")
+    address_space: values.Range = Field(IPv4Network("10.60.0.0/16"), description="The virtual network's range.")
+    max_hourly_cost: PositiveFloat | None = Field(
+        None, description="Refuse to deploy if the VMs at full scale cost more US dollars an hour than this."
+    )
+    prices: dict[values.VmSize, PositiveFloat] = Field(
+        {}, description="Your own prices, in US dollars an hour by VM size. They replace all others."
+    )
+
+
+class SystemPool(Section):
+    vm_size: values.VmSize = Field("Standard_D4as_v5", description="At least 4 vCPUs, and not of the B series.")
+    count: int = Field(2, ge=2, le=1000, description="How many nodes.")
+
+
+class GpuPool(Section):
+    vm_size: values.VmSize = Field(description="A size with NVIDIA GPUs.")
+    min_count: int = Field(0, ge=0, le=1000, description="The fewest nodes.")
+    max_count: int = Field(2, ge=1, le=1000, description="The most nodes.")
+    spot: bool = Field(False, description="Use spot VMs, which Azure may take back at any time.")
+    spot_max_price: PositiveFloat | None = Field(None, description="US dollars an hour. Default: the on-demand price.")
+    zones: list[values.Zone] = Field([], description="Availability zones.")
+    os_disk_size_gb: int = Field(128, ge=64, le=2048, description="Each node's disk, which also holds the images.")
+    taints: list[values.Taint] = Field(["sku=gpu:NoSchedule"], description="They keep other pods off the GPU nodes.")
+    labels: dict[values.LabelKey, values.LabelValue] = Field({}, description="Node labels.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.min_count > self.max_count:
+            raise ValueError(f"minCount {self.min_count} is above maxCount {self.max_count}")
+        if self.spot_max_price and not self.spot:
+            raise ValueError("spotMaxPrice needs spot: true")
+        if self.spot_max_price and round(self.spot_max_price, 5) != self.spot_max_price:
+            raise ValueError("spotMaxPrice may have at most 5 decimals")
+        return self
+
+    @property
+    def all_taints(self) -> list[str]:
+        return [*self.taints, f"{values.SPOT_KEY}=spot:NoSchedule"] if self.spot else self.taints
+
+
+class Admin(Section):
+    id: values.ObjectId = Field(description="The Entra object id.")
+    type: Literal["User", "Group", "ServicePrincipal"] = Field("User", description="What the id names.")
+
+
+class AksConfig(Workloads, AzureConfig):
+    target: Literal["aks"] = "aks"
+    kubernetes_version: values.KubernetesVersion = Field("1.36", description="The Kubernetes version, in quotes.")
+    system_pool: SystemPool = Field(
+        SystemPool(), description="The nodes for Kubernetes' own pods: vmSize, count. Read only at creation."
+    )
+    gpu_pools: dict[values.PoolName, GpuPool] = Field(
+        {},
+        max_length=99,
+        description="GPU pools by name: vmSize, minCount, maxCount, spot, spotMaxPrice, zones, osDiskSizeGb, taints, "
+        "labels.",
+    )
+    api_allow_list: list[values.PublicRange] = Field(
+        [], max_length=199, description="The only ranges that may reach the API server. Default: any."
+    )
+    admins: list[Admin] = Field(
+        [], description="Who administers the cluster, as a list of id and type. Default: whoever runs the update."
+    )
+    login: Literal["azurecli", "spn", "workloadidentity", "msi"] = Field(
+        "azurecli", description="How kubelogin signs in: azurecli, spn, workloadidentity or msi."
+    )
+    node_os_upgrades: Literal["None", "SecurityPatch", "NodeImage"] = Field(
+        "None", description="None, SecurityPatch or NodeImage. The last two may reimage a node during training."
+    )
+    service_cidr: values.Range = Field(IPv4Network("10.0.0.0/16"), description="The range for Services.")
+    pod_cidr: values.Range = Field(IPv4Network("10.244.0.0/16"), description="The range for pods: a /24 a node.")
+
+    @property
+    def share_gb(self) -> int:
+        """`storage.size` in the whole GiB that Azure Files counts in."""
+        return math.ceil(int(self.storage.size[:-2]) * {"Mi": 1 / 1024, "Gi": 1, "Ti": 1024}[self.storage.size[-2:]])
+
+
+class DatabricksConfig(AzureConfig):
+    target: Literal["databricks"] = "databricks"
+    vm_size: values.VmSize = Field("Standard_NC4as_T4_v3", description="The size of the driver and of each worker.")
+    workers: int = Field(2, ge=1, le=1000, description="How many workers. Barrier stages forbid autoscaling.")
+    gpus_per_worker: int | None = Field(None, ge=1, description="GPUs that a task takes. Default: all of its node's.")
+    runtime: values.Runtime = Field("17.3.x-gpu-ml-scala2.13", description="A GPU ML runtime that has TensorFlow.")
+    spot: bool = Field(False, description="Run the workers, but not the driver, on spot VMs where there are any.")
+    auto_termination_minutes: int = Field(30, ge=0, le=10000, description="Stop after this long idle; 0 is never.")
+    catalog: values.CatalogName | None = Field(None, description="The catalog to create. Default: a unique name.")
+    keep_data: bool = Field(True, description="Have Pulumi refuse to delete or replace the storage.")
+    s3_source: values.S3Url | None = Field(None, description="TFRecords on S3 to train on.")
+    s3_region: values.AwsRegion = Field("us-east-1", description="The region of s3Source's bucket.")
+    s3_access_key_id: SecretStr | None = Field(None, description="For s3Source. Set it with --secret.")
+    s3_secret_access_key: SecretStr | None = Field(None, description="For s3Source. Set it with --secret.")
+
+    @field_validator("auto_termination_minutes")
+    @classmethod
+    def _not_too_soon(cls, minutes: int) -> int:
+        if 0 < minutes < 10:
+            raise ValueError("should be at least 10, or 0 for never")
+        return minutes
+
+    @model_validator(mode="after")
+    def _s3_is_whole(self) -> Self:
+        given = [key is not None for key in (self.s3_source, self.s3_access_key_id, self.s3_secret_access_key)]
+        if any(given) and not all(given):
+            raise ValueError("s3Source, s3AccessKeyId and s3SecretAccessKey go together: set all three or none")
+        return self
+
+
+Config = KubernetesConfig | AksConfig | DatabricksConfig
+TARGETS: dict[str, type[Config]] = {"kubernetes": KubernetesConfig, "aks": AksConfig, "databricks": DatabricksConfig}

@@ -1,0 +1,153 @@
+"""What would stop a well-formed config. Both `clusterproof plan` and plain `pulumi up` ask here."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from ipaddress import IPv4Network
+from itertools import combinations
+from typing import Literal
+
+from clusterproof.errors import suggest
+
+from .catalog import CATALOG
+from .fleet import Cost, Group, fits, fleet, gpus_per_worker, hourly_cost, prices
+from .models import AksConfig, AzureConfig, Config, DatabricksConfig
+
+_RESERVED_BY_AKS = ("169.254.0.0/16", "172.30.0.0/16", "172.31.0.0/16", "192.0.2.0/24")
+_RESERVED_IN_A_SUBNET = 5
+
+
+@dataclass(frozen=True)
+class Objection:
+    cause: str
+    found: str
+    expected: str
+    fix: str
+    severity: Literal["fail", "warn"] = "fail"
+
+
+def review(config: Config) -> list[Objection]:
+    objections = list(software(config))
+    if isinstance(config, AzureConfig):
+        cost = hourly_cost(fleet(config), prices(config))
+        objections += [*sizes(config), *addresses(config), *budget(cost, config.max_hourly_cost)]
+    return objections
+
+
+def sizes(config: AzureConfig) -> Iterator[Objection]:
+    databricks = isinstance(config, DatabricksConfig)
+    groups = {group.key: group for group in fleet(config)}.values()
+    objections = [objection for group in groups if (objection := _size(group, databricks))]
+    yield from objections
+    if any(objection.severity == "fail" for objection in objections):
+        return
+    if isinstance(config, DatabricksConfig):
+        key, gpus = "gpusPerWorker", gpus_per_worker(config)
+    else:
+        assert isinstance(config, AksConfig)
+        key, gpus = "jupyter.gpus", config.jupyter.gpus
+    nodes = [group.size for group in groups if group.gpu]
+    if gpus and not any(fits(size, gpus) for size in nodes):
+        most = max((CATALOG.sizes[size].gpus for size in nodes), default=0)
+        found = f"{key} is {gpus}, and " + (f"no node has more than {most}" if nodes else "gpuPools is empty")
+        fix = f"Set {key} to {most}, or use a size with more GPUs."
+        yield Objection("vm-size-unsuitable", found, "all the GPUs of one worker or notebook on one node", fix)
+
+
+def _size(group: Group, databricks: bool) -> Objection | None:
+    def objection(problem: str, fix: str, severity: Literal["fail", "warn"] = "fail") -> Objection:
+        wanted = "a current size with NVIDIA GPUs" if group.gpu else "at least 4 vCPUs, and not the B series"
+        return Objection("vm-size-unsuitable", f"{group.key} is {group.size}, which {problem}", wanted, fix, severity)
+
+    known = CATALOG.sizes.get(group.size)
+    alike = [name for name, size in CATALOG.sizes.items() if bool(size.gpus) == group.gpu]
+    choose = f"Choose another, such as {alike[0]}."
+    if CATALOG.is_retired(group.size):
+        return objection("Azure has retired", choose)
+    if group.gpu and not CATALOG.has_nvidia_gpu(group.size):
+        return objection("has no NVIDIA GPU, so CUDA cannot run", choose)
+    if not group.gpu and re.match(r"(?i)Standard_(B|[A-Z]+[123](?!\d))", group.size):
+        return objection("AKS does not accept for a system pool", choose)
+    if known is None:
+        fix = f"Check its spelling. {suggest(group.size, alike)} If it is right, give its price under `prices`."
+        return objection(f"the catalog of {CATALOG.priced_on} lacks", fix, "warn")
+    if databricks and known.databricks is False:
+        return objection("Azure Databricks does not offer", choose)
+    if databricks and known.databricks is None:
+        return objection("Azure Databricks may not offer", "Look for it among a workspace's node types.", "warn")
+    return None
+
+
+def software(config: Config) -> Iterator[Objection]:
+    if isinstance(config, DatabricksConfig):
+        yield from _runtime(config.runtime)
+        return
+    if isinstance(config, AksConfig) and config.kubernetes_version < CATALOG.oldest_kubernetes:
+        found = f"kubernetesVersion is {config.kubernetes_version}, which has left AKS's standard support"
+        yield Objection("runtime-unsuitable", found, f"{CATALOG.oldest_kubernetes} or newer", "Raise it.")
+    if config.jupyter.gpus and CATALOG.blind_images.fullmatch(config.image):
+        yield Objection(
+            "tensorflow-sees-no-gpu",
+            f"image is {config.image}; TensorFlow's GPU images from 2.18 on are reported to see no GPU",
+            "an image whose cuDNN suits its TensorFlow",
+            "Remove the key to use the default image, or build one with tensorflow[and-cuda].",
+            "warn",
+        )
+
+
+def _runtime(key: str) -> Iterator[Objection]:
+    version = key.partition(".x-")[0]
+    major = int(version.partition(".")[0])
+    removed_in = min(int(name) for name, tensorflow in CATALOG.runtimes.items() if not tensorflow)
+    wanted, fix = "a GPU ML runtime that has TensorFlow", f"Use {DatabricksConfig.model_fields['runtime'].default}."
+    if "-gpu-ml-" not in key or "photon" in key or major >= removed_in:
+        yield Objection("runtime-unsuitable", f"runtime is {key}, which has no TensorFlow for GPUs", wanted, fix)
+    elif version not in CATALOG.runtimes:
+        found = f"runtime is {key}, which is not a long-term release that the catalog knows"
+        yield Objection("runtime-unsuitable", found, wanted, fix, "warn")
+
+
+def subnet_ranges(address_space: IPv4Network) -> list[IPv4Network]:
+    """Quarters. AKS takes the first and Databricks the first two; the rest is the user's."""
+    return list(address_space.subnets(prefixlen_diff=2))
+
+
+def addresses(config: AzureConfig) -> Iterator[Objection]:
+    def objection(found: str, expected: str, key: str) -> Objection:
+        return Objection("address-ranges-unusable", found, expected, f"Change {key} before the first deployment.")
+
+    space = config.address_space
+    nodes = sum(group.full + group.surge for group in fleet(config))
+    room = max(0, space.num_addresses // 4 - _RESERVED_IN_A_SUBNET)
+    if isinstance(config, DatabricksConfig) and not 16 <= space.prefixlen <= 24:
+        yield objection(f"addressSpace is {space}", "a range from /16 to /24, as Databricks demands", "addressSpace")
+    elif room < nodes:
+        found = f"addressSpace is {space}; a subnet is a quarter of it, with room for {room} nodes"
+        yield objection(found, f"room for {nodes} nodes", "addressSpace")
+    if not isinstance(config, AksConfig):
+        return
+    ranges = {"addressSpace": space, "serviceCidr": config.service_cidr, "podCidr": config.pod_cidr}
+    for (key, one), (other_key, other) in combinations(ranges.items(), 2):
+        if one.overlaps(other):
+            yield objection(f"{key} {one} overlaps {other_key} {other}", "ranges that are apart", other_key)
+    for key, one in ranges.items():
+        if clash := next((taken for taken in _RESERVED_BY_AKS if one.overlaps(IPv4Network(taken))), None):
+            yield objection(f"{key} {one} overlaps {clash}, which AKS reserves", "a range outside it", key)
+    if (room := config.pod_cidr.num_addresses // 256) < nodes:
+        found = f"podCidr is {config.pod_cidr}; at a /24 each, it has room for {room} nodes"
+        yield objection(found, f"room for {nodes} nodes", "podCidr")
+    if not 12 < config.service_cidr.prefixlen <= 26:
+        yield objection(f"serviceCidr is {config.service_cidr}", "a range from /13 to /26", "serviceCidr")
+
+
+def budget(cost: Cost, limit: float | None) -> Iterator[Objection]:
+    if limit is None:
+        return
+    expected = f"at most ${limit:,.2f} an hour (maxHourlyCost)"
+    if cost.full > limit:
+        found = f"at full scale the VMs cost ${cost.full:,.2f} an hour"
+        yield Objection("over-budget", found, expected, "Use fewer or smaller VMs, or raise maxHourlyCost.")
+    elif cost.unpriced:
+        found = f"there is no price for {', '.join(cost.unpriced)}, so the limit cannot be kept"
+        fix = f"Run: pulumi config set --path prices.{cost.unpriced[0]} DOLLARS_AN_HOUR"
+        yield Objection("over-budget", found, expected, fix)

@@ -1,0 +1,86 @@
+"""The kinds of value that Azure's keys take. Each says in words what it wants."""
+
+import re
+from ipaddress import IPv4Network
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from .catalog import CATALOG
+
+# Spot pools get this label and taint from AKS whether they ask or not.
+SPOT_KEY = "kubernetes.azure.com/scalesetpriority"
+_LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = rf"([a-z0-9.-]+/)?{_LABEL_VALUE}"
+
+
+def _like(pattern: str, wanted: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"should be {wanted}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _range(value: Any) -> IPv4Network:
+    try:
+        return IPv4Network(str(value))
+    except ValueError as error:
+        raise ValueError(f"should be an IPv4 range such as 10.60.0.0/16 ({error})") from None
+
+
+def _public(addresses: IPv4Network) -> IPv4Network:
+    if any(addresses.subnet_of(IPv4Network(private)) for private in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")):
+        raise ValueError("should be the public address that your traffic leaves from, not a private one")
+    return addresses
+
+
+Range = Annotated[IPv4Network, BeforeValidator(_range)]
+PublicRange = Annotated[Range, AfterValidator(_public)]
+Region = Annotated[
+    str,
+    AfterValidator(lambda name: name.replace(" ", "").lower()),  # the portal shows "East US"
+    _like("[a-z][a-z0-9]+", "an Azure region such as eastus"),
+]
+VmSize = Annotated[
+    str, _like(r"(?i)Standard_[A-Z]+\d[\w-]*", "a size such as Standard_NC4as_T4_v3"), AfterValidator(CATALOG.spelling)
+]
+Zone = Annotated[str, BeforeValidator(_number_as_text), _like("[1-9]", "a zone's number, such as 1")]
+KubernetesVersion = Annotated[
+    str,
+    BeforeValidator(_number_as_text),
+    _like(r"1\.\d\d(\.\d+)?", 'a version in quotes, such as "1.36" (without them YAML reads 1.40 as 1.4)'),
+]
+PoolName = Annotated[
+    str, _like("(?!system$)[a-z][a-z0-9]{0,11}", "1 to 12 lower-case letters and digits, a letter first, not `system`")
+]
+Taint = Annotated[
+    str,
+    _like(
+        rf"(?!kubernetes\.azure\.com/){_LABEL_KEY}={_LABEL_VALUE}:(NoSchedule|PreferNoSchedule|NoExecute)",
+        "key=value:NoSchedule with a key of your own; the autoscaler ignores a taint that has no value",
+    ),
+]
+LabelKey = Annotated[
+    str,
+    _like(
+        rf"(?!kubernetes\.azure\.com/|kubernetes\.io/|agentpool$|accelerator$){_LABEL_KEY}",
+        "a label of your own; AKS keeps kubernetes.azure.com/, kubernetes.io/, agentpool and accelerator for itself",
+    ),
+]
+LabelValue = Annotated[str, _like(f"({_LABEL_VALUE})?", "at most 63 letters, digits, dots, dashes and underscores")]
+TagName = Annotated[str, _like(r"[^<>%&\\?/]{1,128}", r"1 to 128 characters, none of < > % & \ ? /")]
+ObjectId = Annotated[
+    str, _like(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "an Entra object id, which is a GUID")
+]
+Runtime = Annotated[
+    str, _like(r"\d+(\.\d+)?\.x-[a-z0-9.-]*scala2\.\d+", "a runtime key such as 17.3.x-gpu-ml-scala2.13")
+]
+CatalogName = Annotated[str, _like("[a-z0-9_]{1,100}", "lower-case letters, digits and underscores")]
+AwsRegion = Annotated[str, _like(r"[a-z]+(-[a-z]+)+-\d+", "an AWS region such as eu-west-1")]
+S3Url = Annotated[str, _like(r"s3://[a-z0-9][a-z0-9.-]+[a-z0-9](/.*)?", "an address such as s3://bucket/folder")]

@@ -1,0 +1,78 @@
+"""The Pulumi program: checks the whole config, then builds the target that it names."""
+
+from pathlib import Path
+from typing import Any
+
+import pulumi
+from pulumi.runtime import config as engine
+
+from clusterproof.errors import BadInput, ClusterproofError, require_extra
+
+from .config import AksConfig, Config, KubernetesConfig, parse
+from .config.fleet import STACK_TAG
+from .config.review import review
+from .config.stackfile import project_path
+
+# The logical name of the components. It is part of every URN, so changing it would replace everything.
+NAME = "clusterproof"
+
+
+def main() -> None:
+    try:
+        config = load()
+        outputs = build(config)
+    except ClusterproofError as error:
+        raise pulumi.RunError(f"{error}\n{error.hint}".rstrip()) from None
+    for key, value in {"target": config.target, **outputs}.items():
+        pulumi.export(key, value)
+
+
+def load() -> Config:
+    # pulumi.Config reads one key at a time, and so could never notice a misspelt one.
+    given = engine.get_config_env() | engine.CONFIG.get()
+    secrets = [key for key in given if engine.is_config_secret(key) or key in engine.get_config_secret_keys_env()]
+    config = parse(given, pulumi.get_project(), secrets, f"the config of stack {pulumi.get_stack()}")
+    refusals = []
+    for objection in review(config):
+        text = f"{objection.found}; expected {objection.expected}. {objection.fix}"
+        if objection.severity == "fail":
+            refusals.append(text)
+        else:
+            pulumi.warn(text)
+    if refusals:
+        raise BadInput("\n  ".join(["nothing was changed, because:", *refusals]))
+    return config
+
+
+def build(config: Config) -> dict[str, Any]:
+    if isinstance(config, KubernetesConfig):
+        require_extra("kubernetes", "pulumi_kubernetes")
+        return _on_kubernetes(config)
+    tags = config.tags | {STACK_TAG: f"{pulumi.get_project()}/{pulumi.get_stack()}"}
+    if isinstance(config, AksConfig):
+        require_extra("aks", "pulumi_azure_native", "pulumi_kubernetes", "kubernetes")
+        from . import aks
+
+        return aks.deploy(NAME, config, tags)
+    require_extra("databricks", "pulumi_azure_native", "pulumi_databricks")
+    from . import azure_databricks
+
+    return azure_databricks.deploy(NAME, config, tags)
+
+
+def _on_kubernetes(config: KubernetesConfig) -> dict[str, Any]:
+    import pulumi_kubernetes
+
+    from . import workloads
+
+    path = None
+    if config.kubeconfig:
+        # The program may run in a folder below Pulumi.yaml, where the user's relative path means something else.
+        file = project_path(Path.cwd()).parent / Path(config.kubeconfig).expanduser()
+        if not file.is_file():
+            raise BadInput(f"kubeconfig: there is no file {file}", "Give its path, absolute or from Pulumi.yaml.")
+        path = str(file)
+    # Upserting takes up again the namespace and the volume claim that a destroy has kept.
+    provider = pulumi_kubernetes.Provider(NAME, kubeconfig=path, context=config.context, upsert_existing_objects=True)
+    access = {"kubeconfigPath": path, "context": config.context}
+    return {key: value for key, value in access.items() if value} | workloads.deploy(config, provider)

@@ -1,0 +1,175 @@
+"""pulumi-azure-native and the Azure behind it: names, outputs, and what Azure refuses although its schemas allow it."""
+
+import base64
+import re
+import uuid
+from ipaddress import IPv4Network
+from itertools import combinations
+from pathlib import Path
+
+from tests.stacks.standins.service import Service, demand, random_ending
+
+SUBSCRIPTION = "/subscriptions/00000000-0000-0000-0000-00000000000a"
+DEPLOYER = "00000000-0000-0000-0000-00000000000d"
+EGRESS = "198.51.100.7"
+ACCOUNT_KEY = "stand-in-account-key"
+
+# The last input in each path is the resource's own name.
+_GROUP = SUBSCRIPTION + "/resourceGroups/{resourceGroupName}"
+_NETWORK, _STORAGE = _GROUP + "/providers/Microsoft.Network/", _GROUP + "/providers/Microsoft.Storage/storageAccounts/"
+_IDENTITY = _GROUP + "/providers/Microsoft.ManagedIdentity/userAssignedIdentities/{resourceName}"
+_CLUSTER = _GROUP + "/providers/Microsoft.ContainerService/managedClusters/{resourceName}"
+PATHS = {
+    "ResourceGroup": _GROUP,
+    "VirtualNetwork": _NETWORK + "virtualNetworks/{virtualNetworkName}",
+    "Subnet": _NETWORK + "virtualNetworks/{virtualNetworkName}/subnets/{subnetName}",
+    "NatGateway": _NETWORK + "natGateways/{natGatewayName}",
+    "PublicIPAddress": _NETWORK + "publicIPAddresses/{publicIpAddressName}",
+    "NetworkSecurityGroup": _NETWORK + "networkSecurityGroups/{networkSecurityGroupName}",
+    "UserAssignedIdentity": _IDENTITY,
+    "FederatedIdentityCredential": _IDENTITY
+    + "/federatedIdentityCredentials/{federatedIdentityCredentialResourceName}",
+    "RoleAssignment": "{scope}/providers/Microsoft.Authorization/roleAssignments/{roleAssignmentName}",
+    "ManagedCluster": _CLUSTER,
+    "AgentPool": _CLUSTER + "/agentPools/{agentPoolName}",
+    "StorageAccount": _STORAGE + "{accountName}",
+    "FileShare": _STORAGE + "{accountName}/fileServices/default/shares/{shareName}",
+    "BlobContainer": _STORAGE + "{accountName}/blobServices/default/containers/{containerName}",
+    "Workspace": _GROUP + "/providers/Microsoft.Databricks/workspaces/{workspaceName}",
+    "AccessConnector": _GROUP + "/providers/Microsoft.Databricks/accessConnectors/{connectorName}",
+}
+_PROVIDER_REPLACES = {
+    "AgentPool": ["vmSize"],
+    "ManagedCluster": ["dnsPrefix", "networkProfile"],
+    "StorageAccount": ["isHnsEnabled"],
+    "RoleAssignment": ["principalId"],
+    "Workspace": ["computeMode"],
+}
+_FIXED_IN_A_POOL = ["vmSize", "scaleSetPriority", "scaleSetEvictionPolicy", "spotMaxPrice", "gpuProfile", "maxPods", "osDiskSizeGB", "osDiskType", "osType", "vnetSubnetID", "availabilityZones"]
+
+
+def _path_keys(kind):
+    return re.findall(r"{(\w+)}", PATHS[kind])
+
+
+def _guid(text):
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, text))
+
+
+class Azure(Service):
+    def __init__(self, state, kubeconfig=None, schemas=None, unity_catalog=True):
+        super().__init__(state)
+        self.kubeconfig, self.schemas, self.unity_catalog = kubeconfig, schemas, unity_catalog
+
+    def check(self, kind, name, inputs, old):
+        *_, name_key = path_keys = _path_keys(kind)
+        inputs = {name_key: old.get(name_key) or name + random_ending()} | inputs
+        if self.schemas:
+            self.schemas.check(kind, inputs[name_key], {k: v for k, v in inputs.items() if k not in path_keys})
+        return inputs
+
+    def replaces(self, kind):
+        return [*_path_keys(kind), "location", *_PROVIDER_REPLACES.get(kind, [])]
+
+    def make(self, kind, inputs):
+        resource_id = PATHS[kind].format(**inputs)
+        outputs = {key: value for key, value in inputs.items() if key not in _path_keys(kind)}
+        particular = getattr(self, f"_{kind}", lambda *_: None)(inputs, resource_id)
+        return resource_id, outputs | {"name": resource_id.rpartition("/")[2]} | (particular or {})
+
+    def update(self, kind, resource_id, inputs):
+        live = self.load(kind, resource_id)["inputs"]
+        if kind == "AgentPool":
+            for key in _FIXED_IN_A_POOL:
+                demand(live.get(key) == inputs.get(key), f"PropertyChangeNotAllowed: {key}")
+            demand(live["count"] == inputs["count"], "the count of an autoscaled pool cannot be changed")
+        return super().update(kind, resource_id, inputs)
+
+    def delete(self, kind, resource_id):
+        for other in (other for any_kind in PATHS for other in self.existing(any_kind)):
+            demand(not other["id"].startswith(f"{resource_id}/"), f"this would also delete {other['id']}")
+        super().delete(kind, resource_id)
+
+    def invoke(self, function, arguments):
+        if function == "getClientConfig":
+            return {"objectId": DEPLOYER, "subscriptionId": SUBSCRIPTION[15:], "tenantId": _guid("tenant")}
+        if function == "listStorageAccountKeys":
+            demand(self.load("StorageAccount", PATHS["StorageAccount"].format(**arguments)), "ResourceNotFound")
+            return {"keys": [{"keyName": "key1", "value": ACCOUNT_KEY, "permissions": "FULL", "creationTime": ""}]}
+        if function == "listManagedClusterUserCredentials":
+            demand(self.load("ManagedCluster", _CLUSTER.format(**arguments)), "ResourceNotFound")
+            encoded = base64.b64encode(Path(self.kubeconfig).read_bytes()).decode()
+            return {"kubeconfigs": [{"name": "clusterUser", "value": encoded}]}
+        return super().invoke(function, arguments)
+
+    def _VirtualNetwork(self, inputs, _):
+        demand("subnets" not in inputs, "an inline list of subnets deletes the standalone ones")
+
+    def _NetworkSecurityGroup(self, inputs, _):
+        demand("securityRules" not in inputs, "ConflictWithNetworkIntentPolicy")
+
+    def _Subnet(self, inputs, resource_id):
+        network = self.load("VirtualNetwork", resource_id.partition("/subnets/")[0])["inputs"]
+        addresses = IPv4Network(inputs["addressPrefix"])
+        demand(addresses.subnet_of(IPv4Network(network["addressSpace"]["addressPrefixes"][0])), "NetcfgInvalidSubnet")
+
+    def _PublicIPAddress(self, *_):
+        return {"ipAddress": EGRESS}
+
+    def _UserAssignedIdentity(self, _, resource_id):
+        return {"principalId": _guid(resource_id), "clientId": _guid(resource_id + "client")}
+
+    def _AccessConnector(self, inputs, resource_id):
+        return {"identity": inputs["identity"] | {"principalId": _guid(resource_id), "tenantId": _guid("tenant")}}
+
+    def _RoleAssignment(self, inputs, _):
+        demand(re.fullmatch(r"[0-9a-f-]{36}", inputs["roleAssignmentName"]), "InvalidRoleAssignmentId")
+        demand(inputs["roleDefinitionId"].startswith(SUBSCRIPTION + "/providers/"), "InvalidRoleDefinitionId")
+
+    def _StorageAccount(self, inputs, _):
+        demand(re.fullmatch("[a-z0-9]{3,24}", inputs["accountName"]), "AccountNameInvalid")
+
+    def _ManagedCluster(self, inputs, resource_id):
+        (pool,) = inputs["agentPoolProfiles"]
+        demand(pool["mode"] == "System" and pool["count"] >= 2, "a cluster needs a system pool of two nodes")
+        demand(pool.get("scaleSetPriority") != "Spot", "a system pool cannot be spot")
+        network, subnet = inputs["networkProfile"], self.load("Subnet", pool["vnetSubnetID"])["inputs"]
+        ranges = [IPv4Network(one) for one in (network["serviceCidr"], network["podCidr"], subnet["addressPrefix"])]
+        demand(not any(a.overlaps(b) for a, b in combinations(ranges, 2)), "ServiceCidrOverlapExistingSubnetsCidr")
+        demand(IPv4Network(network["dnsServiceIP"]).subnet_of(ranges[0]), "DnsServiceIpOutOfServiceCidr")
+        demand(network["outboundType"] != "managedNATGateway", "a managed NAT gateway needs a managed network")
+        allowed = inputs.get("apiServerAccessProfile", {}).get("authorizedIPRanges")
+        if network["outboundType"] == "userAssignedNATGateway":
+            demand("natGateway" in subnet, "the subnet has no NAT gateway")
+            demand(not allowed or f"{EGRESS}/32" in allowed, "the nodes cannot reach the API server")
+        demand(not inputs.get("disableLocalAccounts") or inputs["aadProfile"]["managed"], "nobody could sign in")
+        rights = {(role["inputs"]["scope"], role["inputs"]["principalId"]) for role in self.existing("RoleAssignment")}
+        (identity,) = inputs["identity"]["userAssignedIdentities"]
+        demand((pool["vnetSubnetID"], _guid(identity)) in rights, "LinkedAuthorizationFailed on the subnet")
+        nodes_group = f"MC_{inputs['resourceGroupName']}_{inputs['resourceName']}_{inputs['location']}"
+        demand(len(nodes_group) <= 80, "the node resource group's name is too long")
+        return {
+            "identity": {"type": "UserAssigned", "userAssignedIdentities": {identity: {}}},
+            "oidcIssuerProfile": {"enabled": True, "issuerURL": f"https://issuer.invalid/{_guid(resource_id)}/"},
+        }
+
+    def _AgentPool(self, inputs, _):
+        demand(re.fullmatch("[a-z][a-z0-9]{0,11}", inputs["agentPoolName"]), "InvalidParameter: agentPoolName")
+        demand(inputs.get("type") == "VirtualMachineScaleSets" and "count" in inputs, "type and count are needed")
+        demand(inputs["minCount"] <= inputs["count"] <= inputs["maxCount"], "count is outside its limits")
+        if inputs.get("scaleSetPriority") == "Spot":
+            demand(inputs["mode"] == "User", "a system pool cannot be spot")
+            demand("maxSurge" not in inputs.get("upgradeSettings", {}), "a spot pool cannot surge")
+        else:
+            demand("spotMaxPrice" not in inputs and "scaleSetEvictionPolicy" not in inputs, "only for spot pools")
+
+    def _Workspace(self, inputs, _):
+        demand(inputs["sku"]["name"] == "premium", "the standard tier can no longer be created")
+        demand(not self.load("ResourceGroup", inputs["managedResourceGroupId"]), "the managed group exists already")
+        parameters = {key: parameter["value"] for key, parameter in inputs["parameters"].items()}
+        for key in ("customPublicSubnetName", "customPrivateSubnetName"):
+            subnet = self.load("Subnet", f"{parameters['customVirtualNetworkId']}/subnets/{parameters[key]}")["inputs"]
+            demand(subnet["delegations"][0]["serviceName"] == "Microsoft.Databricks/workspaces", "not delegated")
+            demand("networkSecurityGroup" in subnet, "SubnetMissingNSG")
+            demand("natGateway" in subnet or not parameters["enableNoPublicIp"], "nodes would have no way out")
+        return {"workspaceUrl": "adb-1.1.azuredatabricks.invalid", "isUcEnabled": self.unity_catalog}
