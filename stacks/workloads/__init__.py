@@ -1,0 +1,86 @@
+"""What runs in a Kubernetes cluster, as components that fit into any Pulumi program."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pulumi
+import pulumi_kubernetes as k8s
+
+from ..config.workloads import Toleration, Workloads
+from .device_plugin import DevicePlugin
+from .exposure import Exposure
+from .notebook import Notebook
+from .placement import Placement
+from .volume import AzureShare, Volume
+
+__all__ = ["AzureShare", "DevicePlugin", "Exposure", "Notebook", "Placement", "Toleration", "Volume", "deploy"]
+
+# The ServiceAccount of the notebook and of training, which a federated credential names.
+SERVICE_ACCOUNT = "notebook"
+
+
+def deploy(
+    settings: Workloads,
+    provider: k8s.Provider,
+    *,
+    tolerations: Sequence[Toleration] = (),
+    gpu_node_selector: Mapping[str, str] | None = None,
+    device_plugin: bool = False,
+    gpu_capacity: int | None = None,
+    share: AzureShare | None = None,
+    client_id: pulumi.Input[str] | None = None,
+    depends_on: Sequence[pulumi.Resource] = (),
+) -> dict[str, pulumi.Input[Any]]:
+    """Make the namespace, the volume, the notebook and its routes, and return the stack's outputs.
+
+    The keyword arguments carry what a cloud adds: the taints and labels of its GPU pools, whether they need the
+    device plugin, how many GPUs they can grow to, a file share for the volume, a workload identity, and what must
+    exist first. To take up again what a destroyed stack kept, `provider` needs `upsert_existing_objects`.
+    """
+    options = pulumi.ResourceOptions(providers=[provider], depends_on=list(depends_on))
+    tolerated = [*settings.tolerations, *tolerations]
+    on_gpu_nodes = Placement(tolerated, {**(gpu_node_selector or {}), **settings.node_selector})
+    placement = on_gpu_nodes if settings.jupyter.gpus else Placement(tolerated, settings.node_selector)
+    namespace = _namespace(settings, pulumi.ResourceOptions(provider=provider, depends_on=list(depends_on)))
+
+    plugins = []
+    if device_plugin if settings.device_plugin is None else settings.device_plugin:
+        plugins.append(DevicePlugin("device-plugin", Placement(tolerated, gpu_node_selector or {}), options))
+    volume = Volume("data", namespace, settings.storage, share, options)
+    notebook = Notebook(
+        SERVICE_ACCOUNT,
+        namespace,
+        settings.jupyter,
+        image=settings.image,
+        claim=volume.claim,
+        placement=placement,
+        image_pull_secret=settings.image_pull_secret,
+        client_id=client_id,
+        opts=options.merge(pulumi.ResourceOptions(depends_on=plugins)),
+    )
+    exposure = Exposure("notebook", notebook, settings.jupyter, options)
+
+    outputs: dict[str, pulumi.Input[Any]] = {
+        "namespace": namespace,
+        "image": settings.image,
+        "jupyterToken": notebook.token,
+        "jupyterRoutes": exposure.routes,
+    }
+    if gpu_capacity is not None:
+        outputs["gpuCapacity"] = gpu_capacity
+    if share is None:
+        kept = [f"namespace/{settings.namespace}"] * settings.create_namespace
+        outputs["kept"] = kept + ["persistentvolumeclaim/data"] * settings.storage.keep
+    return outputs
+
+
+def _namespace(settings: Workloads, options: pulumi.ResourceOptions) -> pulumi.Input[str]:
+    if not settings.create_namespace:
+        return settings.namespace
+    namespace = k8s.core.v1.Namespace(
+        "workloads",
+        metadata={"name": settings.namespace, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}},
+        # Deleting a namespace would delete the kept volume claim, and whatever else people have put there.
+        opts=options.merge(pulumi.ResourceOptions(retain_on_delete=True)),
+    )
+    return namespace.metadata.apply(lambda _: settings.namespace)

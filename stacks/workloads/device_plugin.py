@@ -1,0 +1,54 @@
+"""NVIDIA's device plugin, without which a node advertises no GPU."""
+
+import pulumi
+import pulumi_kubernetes as k8s
+
+from .placement import Placement
+
+IMAGE = "nvcr.io/nvidia/k8s-device-plugin:v0.18.0"
+SOCKETS = "/var/lib/kubelet/device-plugins"
+
+
+class DevicePlugin(pulumi.ComponentResource):
+    """It has a namespace of its own, because only the `privileged` Pod Security level allows its hostPath."""
+
+    def __init__(self, name: str, placement: Placement, opts: pulumi.ResourceOptions | None = None) -> None:
+        super().__init__("clusterproof:workloads:DevicePlugin", name, None, opts)
+        child = pulumi.ResourceOptions(parent=self)
+        namespace = k8s.core.v1.Namespace(
+            name,
+            metadata={"name": f"clusterproof-{name}", "labels": {"pod-security.kubernetes.io/enforce": "privileged"}},
+            opts=child,
+        )
+        labels = {"app.kubernetes.io/name": "nvidia-device-plugin"}
+        container: k8s.core.v1.ContainerArgsDict = {
+            "name": "plugin",
+            "image": IMAGE,
+            "env": [{"name": "FAIL_ON_INIT_ERROR", "value": "false"}],  # idle, not crash, on a node without a GPU
+            "security_context": {"allow_privilege_escalation": False, "capabilities": {"drop": ["ALL"]}},
+            "volume_mounts": [{"name": "sockets", "mount_path": SOCKETS}],
+        }
+        k8s.apps.v1.DaemonSet(
+            name,
+            metadata={
+                "name": "nvidia-device-plugin",
+                "namespace": namespace.metadata.name,
+                "annotations": {"pulumi.com/skipAwait": "true"},  # the pools may have no node yet
+            },
+            spec={
+                "selector": {"match_labels": labels},
+                "template": {
+                    "metadata": {"labels": labels},
+                    "spec": {
+                        "priority_class_name": "system-node-critical",
+                        "automount_service_account_token": False,
+                        "tolerations": placement.tolerated(),
+                        "node_selector": placement.node_selector,
+                        "containers": [container],
+                        "volumes": [{"name": "sockets", "host_path": {"path": SOCKETS}}],
+                    },
+                },
+            },
+            opts=child,
+        )
+        self.register_outputs({})
