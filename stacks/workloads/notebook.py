@@ -56,34 +56,32 @@ class Notebook(pulumi.ComponentResource):
             automount_service_account_token=False,
             opts=child,
         )
-        pod: k8s.core.v1.PodTemplateSpecArgsDict = {
-            "metadata": {
-                "labels": self.labels | ({"azure.workload.identity/use": "true"} if identity else {}),
-                "annotations": {
-                    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-                    "clusterproof/token-secret": secret.metadata.uid,  # a new token restarts the notebook
-                },
+        pod: k8s.core.v1.PodSpecArgsDict = {
+            "service_account_name": account.metadata.name,
+            "enable_service_links": False,  # a Service called jupyter would put a URL into JUPYTER_PORT
+            "tolerations": placement.tolerated(),
+            "node_selector": placement.node_selector,
+            "image_pull_secrets": [{"name": image_pull_secret}] if image_pull_secret else None,
+            "security_context": {
+                "run_as_non_root": True,
+                "run_as_user": USER,
+                "run_as_group": USER,
+                "fs_group": USER,
+                "fs_group_change_policy": "OnRootMismatch",
+                "seccomp_profile": {"type": "RuntimeDefault"},
             },
-            "spec": {
-                "service_account_name": account.metadata.name,
-                "enable_service_links": False,  # a Service called jupyter would put a URL into JUPYTER_PORT
-                "tolerations": placement.tolerated(),
-                "node_selector": placement.node_selector,
-                "image_pull_secrets": [{"name": image_pull_secret}] if image_pull_secret else None,
-                "security_context": {
-                    "run_as_non_root": True,
-                    "run_as_user": USER,
-                    "run_as_group": USER,
-                    "fs_group": USER,
-                    "fs_group_change_policy": "OnRootMismatch",
-                    "seccomp_profile": {"type": "RuntimeDefault"},
-                },
-                "containers": [_container(name, image, settings)],
-                "volumes": [
-                    {"name": "notebooks", "persistent_volume_claim": {"claim_name": claim}},
-                    {"name": "home", "empty_dir": {}},
-                    {"name": "shm", "empty_dir": {"medium": "Memory", "size_limit": settings.shm}},
-                ],
+            "containers": [_container(name, image, settings)],
+            "volumes": [
+                {"name": "notebooks", "persistent_volume_claim": {"claim_name": claim}},
+                {"name": "home", "empty_dir": {}},
+                {"name": "shm", "empty_dir": {"medium": "Memory", "size_limit": settings.shm}},
+            ],
+        }
+        marks: k8s.meta.v1.ObjectMetaArgsDict = {
+            "labels": self.labels | ({"azure.workload.identity/use": "true"} if identity else {}),
+            "annotations": {
+                "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+                "clusterproof/token-secret": secret.metadata.uid,  # a new token restarts the notebook
             },
         }
         self.deployment = k8s.apps.v1.Deployment(
@@ -94,7 +92,7 @@ class Notebook(pulumi.ComponentResource):
                 "strategy": {"type": "Recreate"},  # the old pod holds the GPU and the disk that the new one needs
                 "progress_deadline_seconds": max(settings.wait_seconds, 600),
                 "selector": {"match_labels": self.labels},
-                "template": pod,
+                "template": {"metadata": marks, "spec": pod},
             },
             opts=child,
         )
@@ -115,6 +113,8 @@ def _container(secret: str, image: pulumi.Input[str], settings: Jupyter) -> k8s.
         limits["nvidia.com/gpu"] = str(settings.gpus)
     else:
         environment["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA images ask for all, and would get them unaccounted
+    variables: list[k8s.core.v1.EnvVarArgsDict] = [{"name": key, "value": text} for key, text in environment.items()]
+    variables.append({"name": "JUPYTER_TOKEN", "value_from": {"secret_key_ref": {"name": secret, "key": "token"}}})
     answers: k8s.core.v1.HTTPGetActionArgsDict = {"path": "/api", "port": "http"}  # the one path that needs no token
     return {
         "name": "jupyter",
@@ -128,10 +128,7 @@ def _container(secret: str, image: pulumi.Input[str], settings: Jupyter) -> k8s.
             "--ServerApp.port_retries=0",
         ],
         "ports": [{"name": "http", "container_port": PORT}],
-        "env": [
-            {"name": "JUPYTER_TOKEN", "value_from": {"secret_key_ref": {"name": secret, "key": "token"}}},
-            *(k8s.core.v1.EnvVarArgs(name=key, value=value) for key, value in environment.items()),
-        ],
+        "env": variables,
         "resources": {"requests": {"cpu": settings.cpu, "memory": settings.memory}, "limits": limits},
         "security_context": {"allow_privilege_escalation": False, "capabilities": {"drop": ["ALL"]}},
         "volume_mounts": [

@@ -22,13 +22,16 @@ class Placement:
     tolerations: Sequence[Toleration] = ()
     node_selector: Mapping[str, str] = field(default_factory=dict)
 
-    def tolerated(self) -> list[k8s.core.v1.TolerationArgs]:
+    def tolerated(self) -> list[k8s.core.v1.TolerationArgsDict]:
         # One that a usual toleration covers is left out, so that adding such a pool does not restart the notebook.
         usual = {(toleration.key, toleration.value) for toleration in GPU_TAINTS}
         extra = [one for one in self.tolerations if not {(one.key, one.value), (one.key, None)} & usual]
         return [
-            k8s.core.v1.TolerationArgs(
-                key=one.key, operator="Exists" if one.value is None else "Equal", value=one.value, effect=one.effect
-            )
+            {
+                "key": one.key,
+                "operator": "Exists" if one.value is None else "Equal",
+                "value": one.value,
+                "effect": one.effect,
+            }
             for one in dict.fromkeys([*GPU_TAINTS, *extra])
         ]

@@ -1,0 +1,92 @@
+"""The API server, and what already runs in the namespace."""
+
+from clusterproof.bundle import Record, of_kind
+from clusterproof.engine import Outcome, Skip, in_background
+from clusterproof.errors import BadInput, CouldNotCheck, suggest
+from clusterproof.kube import objects
+from clusterproof.kube.job import LABEL
+from clusterproof.kube.notebook import find_notebook
+from clusterproof.kube.objects import Object, Scene, name, quoted
+from clusterproof.kube.proof import Proof
+from clusterproof.kube.rules.pods import diagnose, makes_its_pods, merged
+from clusterproof.kube.rules.tensorflow import workers_meet
+from clusterproof.report.model import Finding
+from clusterproof.report.text import counted
+from clusterproof.rules import unknown
+
+# A Job's failed pods can be many, and alike.
+MOST_PAST_FAILURES = 5
+
+
+def api_answers(proof: Proof) -> Outcome:
+    api = proof.cluster.api
+    proof.version = api.get("/version")["gitVersion"]
+    nodes, namespace = api.visible("nodes"), proof.cluster.namespace
+    known = [name(one) for one in api.visible("namespaces") or []]
+    if known and namespace not in known:
+        raise BadInput(f"context {api.kubeconfig.context} has no namespace {namespace}", suggest(namespace, known))
+    summary = f"Kubernetes {proof.version}, namespace {namespace}"
+    if nodes is None:
+        return Outcome(f"{summary}; this user may not list nodes")
+    proof.nodes = nodes
+    ready = list(filter(objects.is_ready, nodes))
+    gpus = sum(map(objects.allocatable_gpus, ready))
+    summary += f", {len(ready)} of {counted(len(nodes), 'node')} ready, {counted(gpus, 'GPU')}"
+    return Outcome(summary, metrics={"nodes": len(nodes), "ready_nodes": len(ready), "gpus": gpus})
+
+
+def pods_run(proof: Proof) -> Outcome:
+    cluster = proof.cluster
+    pods, stuck = cluster.settle(lambda pod: LABEL not in objects.labels(pod))
+    proof.notebook = find_notebook(pods)
+    findings = [finding for scene in stuck for finding in diagnose(scene)] + _past_failures(proof, pods)
+    for deployment in cluster.api.visible("deployments", cluster.namespace) or []:
+        findings += makes_its_pods(deployment, [])
+    if proof.stack is not None and not proof.notebook and not findings:
+        findings.append(unknown(f"namespace {cluster.namespace} has no Jupyter pod", "the stack's notebook"))
+        findings[0].fix = "pulumi up --refresh"
+    live = [pod for pod in pods if not objects.is_over(pod)]
+    summary = f"{sum(map(objects.is_ready, live))} of {counted(len(live), 'pod')} ready" if live else "no pods yet"
+    return proof.failed(summary, merged(findings))
+
+
+def _past_failures(proof: Proof, pods: list[Object]) -> list[Finding]:
+    """Pods that have ended or recovered stop nothing now, so a known cause in them is a warning."""
+    past = [pod for pod in pods if (objects.is_ready(pod) or objects.is_over(pod)) and objects.failed_container(pod)]
+    past.sort(key=lambda pod: pod["metadata"]["creationTimestamp"], reverse=True)
+    scenes = proof.cluster.completed([Scene(pod) for pod in past[:MOST_PAST_FAILURES]])
+    return [finding.model_copy(update={"severity": "warn"}) for scene in scenes for finding in diagnose(scene)]
+
+
+def workers_can_meet(proof: Proof) -> Outcome:
+    workers = [
+        (pod, container["name"])
+        for pod in proof.cluster.pods()
+        for container in pod["spec"]["containers"]
+        if any(variable["name"] == "TF_CONFIG" for variable in container.get("env", []))
+        and not (objects.is_over(pod) or objects.is_leaving(pod))
+    ]
+    if not workers:
+        raise Skip("no pod here sets TF_CONFIG")
+    if not all(objects.is_ready(pod) for pod, _ in workers):
+        raise Skip("a worker does not run")
+    seconds = str(10 * proof.cluster.patience)
+    asked = [in_background(proof.cluster.run_in, *worker, "pod.peers", seconds) for worker in workers]
+    seen: list[Record] = []
+    for (pod, _), answer in zip(workers, asked, strict=True):
+        emitted, output = answer.result()
+        if not emitted or of_kind("exception", emitted):
+            raise CouldNotCheck(f"cannot probe pod {name(pod)}: {' '.join(quoted(output)[-1:])}.")
+        seen += [record | {"pod": name(pod)} for record in of_kind("peers", emitted)]
+    teams = _teams(seen)
+    findings = merged(finding for team in teams for finding in workers_meet(team))
+    return proof.failed(f"{counted(len(seen), 'worker')} in {counted(len(teams), 'team')}", findings)
+
+
+def _teams(workers: list[Record]) -> list[list[Record]]:
+    """Workers whose lists share an address are meant to be one team."""
+    teams: list[list[Record]] = []
+    for worker in workers:
+        joined = [team for team in teams if any({*one["addresses"]} & {*worker["addresses"]} for one in team)]
+        teams = [team for team in teams if team not in joined] + [[*(one for team in joined for one in team), worker]]
+    return teams

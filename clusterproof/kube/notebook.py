@@ -1,0 +1,64 @@
+"""Finds the Jupyter of a namespace, whoever deployed it."""
+
+import re
+import time
+from dataclasses import dataclass, field
+
+from clusterproof.bundle import Record, of_kind
+from clusterproof.errors import CouldNotCheck
+from clusterproof.kube import objects
+from clusterproof.kube.cluster import POLL_SECONDS, Cluster
+from clusterproof.kube.objects import Object, name, quoted
+from clusterproof.programs import MARKER
+
+
+@dataclass(frozen=True)
+class Notebook:
+    pod: Object
+    container: Object
+
+    def volume_claims(self) -> tuple[list[Object], list[Object]]:
+        """Its volumes that are claims, and where it mounts them."""
+        claims = {one["name"]: one for one in self.pod["spec"].get("volumes", []) if "persistentVolumeClaim" in one}
+        mounts = [mount for mount in self.container.get("volumeMounts", []) if mount["name"] in claims]
+        return list({mount["name"]: claims[mount["name"]] for mount in mounts}.values()), mounts
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    base_url: str
+    token: str = field(repr=False)
+    tls: bool = False
+    surroundings: Record = field(default_factory=dict)
+
+
+def find_notebook(pods: list[Object]) -> Notebook | None:
+    """The likeliest one: a container that starts Jupyter, before one that only has it in its image's name."""
+    candidates = []
+    for pod in pods:
+        if objects.is_over(pod) or objects.is_leaving(pod) or objects.owner(pod).startswith("job/"):
+            continue
+        for container in pod["spec"]["containers"]:
+            command = " ".join(container.get("command", []) + container.get("args", []))
+            starts = bool(re.search(r"jupyter[- ](notebook|lab|server)|start-notebook|jupyterhub-singleuser", command))
+            if starts or (not container.get("command") and re.search(r"jupyter(?!hub)|notebook", container["image"])):
+                candidates.append(((objects.is_ready(pod), starts), Notebook(pod, container)))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def find_server(cluster: Cluster, notebook: Notebook, *, measure: bool = False) -> Server | None:
+    """Ask the container, which knows the token however it was set. A pod without probes is ready before it listens."""
+    deadline = time.monotonic() + 30 * cluster.patience
+    program = ["pod.notebook", "--measure"] if measure else ["pod.notebook"]
+    while time.monotonic() < deadline:
+        emitted, output = cluster.run_in(notebook.pod, notebook.container["name"], *program)
+        rest = "\n".join(line for line in output.splitlines() if MARKER not in line)  # a record holds the token
+        if not of_kind("done", emitted):
+            reason = " ".join(quoted(rest)[-2:]) or "it gave no answer"
+            raise CouldNotCheck(f"cannot run {cluster.python} in pod {name(notebook.pod)}: {reason}.")
+        for found in of_kind("server", emitted):
+            surroundings = next(iter(of_kind("surroundings", emitted)), {})
+            return Server(found["port"], found["base_url"], found["token"], found["tls"], surroundings)
+        time.sleep(POLL_SECONDS)
+    return None

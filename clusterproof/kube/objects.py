@@ -1,0 +1,129 @@
+"""Questions about API objects, which stay the JSON that the server sent."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from clusterproof.rules import excerpt
+
+Object = dict[str, Any]
+
+GPU = "nvidia.com/gpu"
+_SECRETS = re.compile(r"(?i)(token[=:] ?|password[=:] ?|://[^/\s:@]+:(?=[^/\s@]+@))[^\s&'\"@]+")
+
+
+@dataclass
+class Scene:
+    """A pod and what surrounds it. What the user may not see is None."""
+
+    pod: Object
+    events: list[Object] = field(default_factory=list)  # the pod's, oldest first
+    neighbours: list[Object] = field(default_factory=list)  # the pods of its namespace
+    nodes: list[Object] | None = None
+    plugins: list[Object] | None = None  # the DaemonSets of NVIDIA's device plugin
+    log: str = ""  # of its failed container
+
+    def said(self, *reasons: str) -> list[str]:
+        return [event.get("message", "") for event in self.events if event.get("reason") in reasons]
+
+
+def name(thing: Object) -> str:
+    return str(thing["metadata"]["name"])
+
+
+def labels(thing: Object) -> dict[str, str]:
+    return thing["metadata"].get("labels") or {}
+
+
+def matches(selector: dict[str, str], thing: Object) -> bool:
+    return selector.items() <= labels(thing).items()
+
+
+def condition(thing: Object, kind: str) -> Object:
+    return next((one for one in thing.get("status", {}).get("conditions") or [] if one["type"] == kind), {})
+
+
+def is_ready(thing: Object) -> bool:
+    return condition(thing, "Ready").get("status") == "True"
+
+
+def is_leaving(thing: Object) -> bool:
+    return "deletionTimestamp" in thing["metadata"]
+
+
+def is_over(pod: Object) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def hosts(pod: Object) -> list[str]:
+    return [pod["spec"]["nodeName"]] if pod["spec"].get("nodeName") else []
+
+
+def owner(pod: Object) -> str:
+    """What to edit to change the pod, as kubectl names it."""
+    for parent in pod["metadata"].get("ownerReferences", []):
+        if revision := labels(pod).get("pod-template-hash"):
+            return f"deployment/{parent['name'].removesuffix('-' + revision)}"
+        return f"{parent['kind'].lower()}/{parent['name']}"
+    return f"pod/{name(pod)}"
+
+
+def kubectl(thing: Object) -> str:
+    return f"kubectl -n {thing['metadata']['namespace']}"
+
+
+def container_gpus(container: Object) -> int:
+    return int(container.get("resources", {}).get("limits", {}).get(GPU, 0))
+
+
+def gpus(pod: Object) -> int:
+    return sum(map(container_gpus, pod["spec"]["containers"]))
+
+
+def allocatable_gpus(node: Object) -> int:
+    return int(node["status"].get("allocatable", {}).get(GPU, 0))
+
+
+def looks_like_gpu_node(node: Object) -> bool:
+    marks = [f"{key}={value}" for key, value in labels(node).items() if value != "false"]
+    marks += [taint_text(taint) for taint in node["spec"].get("taints", [])]
+    return any(re.search(r"^nvidia\.com/gpu|accelerator=nvidia|^sku=gpu|pci-10de", mark) for mark in marks)
+
+
+def taint_text(taint: Object) -> str:
+    return f"{taint['key']}{'=' + taint['value'] if taint.get('value') else ''}:{taint['effect']}"
+
+
+def untolerated(node: Object, spec: Object) -> list[Object]:
+    """The node's taints that keep a pod with this spec away. The scheduler's own message names none."""
+
+    def tolerates(toleration: Object, taint: Object) -> bool:
+        return (
+            toleration.get("key", "") in ("", taint["key"])
+            and toleration.get("effect", "") in ("", taint["effect"])
+            and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
+        )
+
+    taints = [taint for taint in node["spec"].get("taints", []) if taint["effect"] != "PreferNoSchedule"]
+    return [taint for taint in taints if not any(tolerates(one, taint) for one in spec.get("tolerations", []))]
+
+
+def container_statuses(pod: Object) -> list[Object]:
+    return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
+
+
+def last_failure(status: Object) -> Object:
+    """How the container last ended, if that was a failure."""
+    ended = status.get("state", {}).get("terminated") or status.get("lastState", {}).get("terminated") or {}
+    return ended if ended.get("exitCode") else {}
+
+
+def failed_container(pod: Object) -> Object:
+    """The status of a container that has failed, one that is still down first."""
+    failed = [status for status in container_statuses(pod) if last_failure(status)]
+    return min(failed, key=lambda status: bool(status.get("ready")), default={})
+
+
+def quoted(output: str, most: int = 8) -> list[str]:
+    """Evidence from output that may hold a token, as Jupyter's log does."""
+    return excerpt(_SECRETS.sub(r"\1...", output), most)

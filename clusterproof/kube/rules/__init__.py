@@ -1,0 +1,1 @@
+"""Pure functions from API objects and records to findings. A finding's hosts are nodes."""

@@ -1,0 +1,129 @@
+"""Whether a notebook is safe, reachable and fit to work in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from clusterproof.bundle import Record
+from clusterproof.kube import objects
+from clusterproof.kube.objects import Object, name, owner
+from clusterproof.kube.rules.pods import out_of_memory
+from clusterproof.report.model import Finding
+from clusterproof.report.text import counted, listing
+from clusterproof.rules import rule, unknown
+
+MEBIBYTE = 1 << 20
+
+
+@dataclass
+class Visit:
+    """How far one route got. `step` is where it stopped: connect, gate, page, token, websocket or cell."""
+
+    route: str
+    step: str = ""
+    error: str = ""
+    seconds: float = 0.0
+    failure: Exception | None = None
+
+
+@rule("websocket-blocked", "unknown")
+def runs_a_cell(visit: Visit, pod: Object, direct: bool) -> Iterator[Finding]:
+    """`direct` is true for the port-forward, which nothing stands in front of."""
+    hosts = objects.hosts(pod)
+    if visit.step == "token":
+        yield Finding(
+            cause="unknown",
+            hosts=hosts,
+            found=f"by {visit.route}, Jupyter answers a caller who has no token, so anyone there can run code",
+            expected="403 without the token",
+            fix=f"In {owner(pod)}, remove the empty token option and set JUPYTER_TOKEN from a Secret.",
+        )
+    elif visit.step == "websocket" and not direct:
+        yield Finding(
+            cause="websocket-blocked",
+            hosts=hosts,
+            found=f"by {visit.route} pages load, but the kernel's websocket fails: {visit.error}",
+            expected="101 Switching Protocols, as by port-forward",
+            fix="Have the proxy on that route pass the Upgrade and Connection headers over HTTP/1.1. For F5's NGINX "
+            "controller, set nginx.org/websocket-services; put a load balancer into TCP mode.",
+        )
+    elif visit.step:
+        yield unknown(f"by {visit.route}, the {visit.step} step failed: {visit.error}", "a cell that runs", hosts)
+
+
+@rule("ingress-api-removed", "unknown")
+def is_served(ingress: Object, classes: list[Object]) -> Iterator[Finding]:
+    """Judge an Ingress that no cell ran through."""
+    if ingress.get("status", {}).get("loadBalancer", {}).get("ingress"):
+        return
+    known = list(map(name, classes))
+    old_style = ingress["metadata"].get("annotations", {}).get("kubernetes.io/ingress.class")
+    chosen = ingress["spec"].get("ingressClassName")
+    fix = f"Set spec.ingressClassName (in a stack: `jupyter.ingress.className`) to one of: {', '.join(known)}."
+    if known and not chosen and old_style not in known:
+        yield Finding(
+            cause="ingress-api-removed",
+            found=f"ingress/{name(ingress)} names no IngressClass, which extensions/v1beta1 did not need, and no "
+            "controller has taken it up",
+            expected="a networking.k8s.io/v1 Ingress with a class, and an address in its status",
+            fix=fix,
+        )
+    elif not known or (chosen and chosen not in known):
+        yield Finding(
+            cause="unknown",
+            found=f"no controller serves ingress/{name(ingress)}: its class is {chosen or 'not set'}, and the cluster "
+            f"has {listing(known) or 'no IngressClass'}",
+            expected="an ingress controller for its class",
+            fix=fix if known else "Install an ingress controller, or use `clusterproof jupyter`, which needs none.",
+        )
+
+
+@rule("kernel-out-of-memory")
+def has_memory(seen: Record, pod: Object) -> Iterator[Finding]:
+    """The pod's restart count stays 0 where only a kernel was killed."""
+    memory = seen["memory"]
+    if memory["oom_kills"]:
+        limit = f"{memory['limit'] // MEBIBYTE}Mi" if memory["limit"] else "what the node had"
+        victim = f"{counted(memory['oom_kills'], 'time')} since it started, a process in pod {name(pod)}"
+        yield out_of_memory(pod, victim, limit, "warn")
+
+
+@rule("pod-shm-64mb")
+def has_shared_memory(seen: Record, pod: Object) -> Iterator[Finding]:
+    if seen["shm_bytes"] <= 64 * MEBIBYTE:
+        several = objects.gpus(pod) > 1
+        effect = "too little for NCCL between its GPUs" if several else "harmless until NCCL or a data loader fills it"
+        yield Finding(
+            cause="pod-shm-64mb",
+            severity="fail" if several else "warn",
+            hosts=objects.hosts(pod),
+            found=f"/dev/shm in pod {name(pod)} holds {seen['shm_bytes'] // MEBIBYTE} MiB, which is {effect}",
+            expected="1 GiB or more",
+            fix=f"In {owner(pod)}, mount `emptyDir: {{medium: Memory, sizeLimit: 2Gi}}` on /dev/shm.",
+        )
+
+
+@rule("azure-files-semantics", "unknown")
+def can_save(seen: Record, pod: Object) -> Iterator[Finding]:
+    folder = seen["folder"]
+    where = f"{folder['path']} ({folder['filesystem']}) in pod {name(pod)}"
+    fixed_at_mount = folder["filesystem"].startswith(("cifs", "smb", "fuse"))
+    if folder["failed"] == "create":
+        denied = fixed_at_mount and folder["error"] == "Permission denied"
+        yield Finding(
+            cause="azure-files-semantics" if denied else "unknown",
+            hosts=objects.hosts(pod),
+            found=f"no notebook can be saved in {where}: {folder['error']}",
+            expected="a folder that the notebook's user can write to",
+            fix="This mount ignores fsGroup: put the notebook's uid and gid into the volume's mountOptions."
+            if denied
+            else "Mount a writable volume with free space there, and set fsGroup, which a hostPath ignores.",
+        )
+    elif folder["failed"]:
+        yield Finding(
+            cause="azure-files-semantics" if fixed_at_mount else "unknown",
+            severity="warn",
+            hosts=objects.hosts(pod),
+            found=f"{where} refuses to rename over an open file: {folder['error']}",
+            expected="a rename that works, as TensorFlow's own checkpoints need while TensorBoard reads them",
+            fix="Notebooks are safe there. Save checkpoints on local disk and copy them over, or use NFS.",
+        )

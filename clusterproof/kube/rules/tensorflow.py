@@ -1,0 +1,111 @@
+"""Whether TensorFlow uses the GPU, and whether its workers can find each other."""
+
+import ipaddress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+from clusterproof.bundle import Record
+from clusterproof.kube.objects import Object, kubectl, name, quoted
+from clusterproof.report.model import Finding
+from clusterproof.report.text import counted, listing
+from clusterproof.rules import rule, unknown
+from clusterproof.stacks.config.workloads import DEFAULT_IMAGE
+
+# TensorFloat-32 keeps ten bits of each factor.
+TOLERANCE = 1e-2
+_WORKING_IMAGE = f"Use {DEFAULT_IMAGE}, or add tensorflow[and-cuda] at the same version to your image."
+
+
+@rule("tensorflow-sees-no-gpu", "gpu-lost-while-running", "unknown")
+def convolves(seen: Record, pod: Object, wanted: int) -> Iterator[Finding]:
+    hosts = [seen["host"]]
+    if wanted and "Failed to initialize NVML: Unknown Error" in seen["nvidia_smi"]:
+        yield Finding(
+            cause="gpu-lost-while-running",
+            hosts=hosts,
+            found=f"pod {name(pod)} may no longer open its GPU, as happens when systemd reloads on the node",
+            expected="nvidia-smi lists the GPU",
+            fix=f"{kubectl(pod)} delete pod {name(pod)}; for good, have the NVIDIA container toolkit use CDI.",
+            evidence=quoted(seen["nvidia_smi"]),
+        )
+    elif seen["gpus"] < wanted or (wanted and seen["device"] != "GPU"):
+        reason, fix = _first_broken_step(seen)
+        yield Finding(
+            cause="tensorflow-sees-no-gpu",
+            hosts=hosts,
+            found=f"pod {name(pod)} was given {counted(wanted, 'GPU')}, and TensorFlow {seen['tensorflow']} sees "
+            f"{seen['gpus'] or 'none'}: {reason}",
+            expected="a convolution that runs on the GPU",
+            fix=fix,
+            evidence=[f"nvidia-smi: {line}" for line in quoted(seen["nvidia_smi"], 4)],
+        )
+    elif not seen["relative_error"] <= TOLERANCE:
+        found = f"a convolution on the {seen['device']} is off by {seen['relative_error']:.1%}"
+        yield unknown(found, "the result that NumPy gives", hosts)
+
+
+def _first_broken_step(seen: Record) -> tuple[str, str]:
+    runtime = "Run the pod under the NVIDIA container runtime (`runtimeClassName`), on a node with a GPU and a driver."
+    if not seen["device_files"]:
+        if seen["built_with_cuda"]:
+            return "it has no /dev/nvidia0", runtime
+        return "it has no /dev/nvidia0, and this TensorFlow is built without CUDA", f"{runtime} {_WORKING_IMAGE}"
+    if seen["hidden"]:
+        return "CUDA_VISIBLE_DEVICES hides every GPU", "Remove that variable from the pod."
+    if not seen["built_with_cuda"]:
+        return "this TensorFlow is built without CUDA", _WORKING_IMAGE
+    if "libcuda.so.1" in seen["missing_libraries"]:
+        return "the driver's libcuda.so.1 does not load", runtime
+    if seen["missing_libraries"]:
+        return f"the image lacks {listing(seen['missing_libraries'])}", _WORKING_IMAGE
+    return "the driver and cuDNN load, so another CUDA library or the driver's version is at fault", _WORKING_IMAGE
+
+
+@rule("workers-never-meet")
+def workers_meet(workers: list[Record]) -> Iterator[Finding]:
+    """Judge one job's workers. Each step rests on those before, so only the first that fails is reported."""
+    tasks = Counter(worker["own"] for worker in workers)
+    same = "Give every worker the same `cluster` in TF_CONFIG, and a `task` of its own from that list."
+    if odd := [worker for worker in workers if worker["invalid"]]:
+        yield _apart(odd, f"TF_CONFIG names no task of its cluster ({odd[0]['invalid']})", same)
+    elif len({tuple(worker["addresses"]) for worker in workers}) > 1:
+        yield _apart(workers, "TF_CONFIG lists different workers", same)
+    elif odd := [worker for worker in workers if tasks[worker["own"]] > 1]:
+        yield _apart(odd, f"TF_CONFIG gives the same task, {odd[0]['own']}", same)
+    elif odd := [worker for worker in workers if worker["errors"]]:
+        errors = [f"{one['pod']} -> {peer}: {error}" for one in odd for peer, error in one["errors"].items()]
+        if any("does not resolve" in error for error in errors):
+            fix = "Give the workers a headless Service whose selector matches them, with `publishNotReadyAddresses: "
+            fix += "true`, and check that the cluster's DNS answers."
+        else:
+            fix = "Start every worker in the list. Let them reach each other in any NetworkPolicy, and keep them out "
+            fix += "of a service mesh."
+        yield _apart(odd, "a peer cannot be reached", fix, errors[:8])
+    elif odd := [worker for worker in workers if worker["proxy"] and _proxied(worker)]:
+        fix = "Add the workers' names to `no_grpc_proxy` (or to `no_proxy`, in lower case)."
+        yield _apart(odd, f"gRPC sends traffic for {_proxied(odd[0])[0]} to the proxy in {odd[0]['proxy']}", fix)
+
+
+def _proxied(worker: Record) -> list[str]:
+    """The peers that gRPC would reach by proxy. It exempts by the name's end, or by network."""
+
+    def exempts(entry: str, host: str) -> bool:
+        with suppress(ValueError):
+            return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+        return host.lower().endswith(entry.lower())
+
+    entries = worker["no_proxy"].replace(",", " ").split()
+    peers = [address.rpartition(":")[0] for address in worker["addresses"] if address != worker["own"]]
+    return [host for host in peers if not any(exempts(entry, host) for entry in entries)]
+
+
+def _apart(workers: list[Record], found: str, fix: str, evidence: list[str] | None = None) -> Finding:
+    return Finding(
+        cause="workers-never-meet",
+        hosts=list(dict.fromkeys(worker["host"] for worker in workers)),
+        found=f"in {listing([worker['pod'] for worker in workers])}, {found}",
+        expected="workers that share one list, hold one place in it each, and reach each other directly",
+        fix=fix,
+        evidence=evidence or [],
+    )

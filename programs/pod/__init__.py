@@ -1,0 +1,27 @@
+"""Programs that run in a Kubernetes pod, whether ours or someone else's."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+
+def memory() -> dict[str, Any]:
+    """This container's limit and use in bytes, and how many of its processes were killed for passing the limit."""
+    root = Path("/sys/fs/cgroup")
+    if (root / "memory.max").exists():
+        limit, events, stat, used = root / "memory.max", root / "memory.events", root / "memory.stat", "anon"
+    else:
+        root /= "memory"
+        limit, events, stat = root / "memory.limit_in_bytes", root / "memory.oom_control", root / "memory.stat"
+        used = "rss"
+    try:
+        counters = dict(line.split() for line in (events.read_text() + stat.read_text()).splitlines())
+        most = limit.read_text().strip()
+    except OSError:
+        return {"limit": None, "used": 0, "oom_kills": 0}
+    return {
+        "limit": int(most) if most.isdigit() and int(most) < 1 << 60 else None,
+        "used": int(counters.get(used, 0)),
+        "oom_kills": int(counters.get("oom_kill", 0)),
+    }

@@ -1,0 +1,75 @@
+"""Walks from the GPU's device files up to a convolution. nvidia-smi alone passes in an image that lacks cuDNN."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from .. import emit
+from . import memory
+
+ROOM = 1536 << 20
+
+
+def main(arguments: list[str]) -> None:
+    use = memory()
+    if find_spec("tensorflow") is None:
+        emit("unfit", reason="its image has no TensorFlow")
+    elif use["limit"] and use["limit"] - use["used"] < ROOM:  # passing the limit could kill someone's kernel
+        emit("unfit", reason=f"it has less than {ROOM >> 20} MiB of memory left for TensorFlow")
+    else:
+        emit(
+            "convolution",
+            device_files=sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*")),
+            nvidia_smi=nvidia_smi(),
+            hidden=os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"),
+            **convolve(),
+        )
+
+
+def nvidia_smi() -> str:
+    try:
+        done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return (done.stdout + done.stderr).strip()
+
+
+def convolve() -> dict[str, Any]:
+    import numpy as np
+    import tensorflow as tf
+
+    gpus = tf.config.list_physical_devices("GPU")
+    for gpu in gpus:
+        tf.config.experimental.set_memory_growth(gpu, True)
+    cuda = tf.test.is_built_with_cuda()
+    wanted = ["libcuda.so.1", f"libcudnn.so.{tf.sysconfig.get_build_info().get('cudnn_version')}"]
+    random = np.random.RandomState(0)
+    image, kernel = random.rand(1, 32, 32, 4).astype("f4"), random.rand(3, 3, 4, 8).astype("f4")
+    expected = sum(image[:, y : y + 30, x : x + 30] @ kernel[y, x] for y in range(3) for x in range(3))
+    tf.config.set_soft_device_placement(False)
+    errors = []
+    for device in [f"/GPU:{index}" for index in range(len(gpus))] or ["/CPU:0"]:
+        with tf.device(device):
+            result = tf.nn.conv2d(image, kernel, 1, "VALID")
+        errors.append(np.max(np.abs(result.numpy() / expected - 1)))
+    return {
+        "tensorflow": tf.__version__,
+        "built_with_cuda": cuda,
+        "missing_libraries": [name for name in wanted if cuda and not gpus and not loads(name)],
+        "gpus": len(gpus),
+        "device": tf.DeviceSpec.from_string(result.device).device_type,
+        "relative_error": float(np.max(errors)),
+    }
+
+
+def loads(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,67 @@
+"""Target aks with a stand-in for Azure, whose "cluster" is the lab's real API server."""
+
+import json
+import shlex
+
+import pytest
+import yaml
+
+from tests.kube.lab.cluster import NODE, until
+from tests.kube.lab.image import IMAGE
+from tests.pulumi_engine import stand_in
+from tests.support import named
+
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(2400)]
+
+NAMESPACE, PLUGINS = "on-aks", "clusterproof-device-plugin"
+GPU_LABEL = "kubernetes.azure.com/accelerator"
+VERSION = "client.authentication.k8s.io/v1beta1"
+
+
+@pytest.fixture
+def gpu_node(lab):
+    lab.kubectl("label", "node", NODE, f"{GPU_LABEL}=nvidia")
+    lab.kubectl("taint", "node", NODE, "sku=gpu:NoSchedule", "kubernetes.azure.com/scalesetpriority=spot:NoSchedule")
+    lab.advertise_gpus(1)
+    driver = {"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": "file.csi.azure.com"}}
+    lab.apply(driver | {"spec": {"attachRequired": False}})
+    yield
+    lab.kubectl("label", "node", NODE, f"{GPU_LABEL}-")
+    lab.kubectl("patch", "node", NODE, "-p", '{"spec": {"taints": null}}')
+
+
+def sign_in_as_on_aks(lab, stack):
+    """Azure hands out a kubeconfig that runs kubelogin. This kubelogin hands out the lab's token."""
+    config, plugins = yaml.safe_load(lab.kubeconfig.read_text()), stack.home / "plugins"
+    credential = {"apiVersion": VERSION, "kind": "ExecCredential", "status": config["users"][0]["user"]}
+    config["users"][0]["user"] = {"exec": {"apiVersion": VERSION, "command": "kubelogin", "args": ["get-token"]}}
+    (stack.home / "kubeconfig").write_text(yaml.safe_dump(config))
+    stand_in(plugins, "azure-native", STANDIN_STATE=stack.home / "azure", STANDIN_KUBECONFIG=stack.home / "kubeconfig")
+    (plugins / "kubelogin").write_text(f"#!/bin/sh\necho {shlex.quote(json.dumps(credential))}\n")
+    (plugins / "kubelogin").chmod(0o755)
+
+
+def test_up_validate_and_destroy(lab, new_stack, gpu_node):
+    stack = new_stack("aks")
+    sign_in_as_on_aks(lab, stack)
+    jupyter = {"memory": "1Gi", "waitSeconds": 0, "loadBalancer": {"sourceRanges": ["203.0.113.0/24"]}}
+    stack.configure(namespace=NAMESPACE, image=IMAGE, jupyter=jupyter)
+    stack.pulumi("up", "--yes")
+
+    def scheduled(namespace):
+        return [pod for pod in lab.get("pods", "-n", namespace).get("items", []) if pod["spec"].get("nodeName")]
+
+    until(lambda: scheduled(NAMESPACE) and scheduled(PLUGINS), "the notebook and the device plugin on the spot node")
+    assert lab.get("pvc", "data", "-n", NAMESPACE)["status"]["phase"] == "Bound"
+    stack.up("--expect-no-changes")
+
+    # The lab has no Azure Files, so this is as far as the notebook gets.
+    until(lambda: "FailedMount" in lab.kubectl("get", "events", "-n", NAMESPACE).stdout, "the kubelet to try")
+    report = stack.validate("--only", "kube.workloads", "--patience", "0.1")
+    assert named(report) == [("unknown", [NODE])]
+    assert "file.csi.azure.com" in report["findings"][0]["found"]
+
+    assert "Kept the file share" in stack.destroy()
+    assert lab.names("deployments,services,secrets,persistentvolumeclaims", NAMESPACE) == []
+    assert not lab.get("namespace", PLUGINS)
+    assert not lab.get("persistentvolume", f"{NAMESPACE}-data")

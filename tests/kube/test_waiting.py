@@ -1,0 +1,43 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from clusterproof.kube.objects import Scene
+from clusterproof.kube.rules.pods import LONGEST_WAIT, diagnose, merged, waiting_for
+from tests.kube.samples import crashed, event, node, pending, running, waiting
+
+NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)
+COMING, DECLINED, FAILED = event("TriggeredScaleUp"), event("NotTriggerScaleUp"), event("FailedScaleUp")
+NO_MOUNT = event("FailedMount", kind="Warning")
+
+
+@pytest.mark.parametrize(
+    ("scene", "autoscaler", "seconds"),
+    [
+        (Scene(running()), False, None),
+        (Scene(pending()), False, 3),
+        (Scene(pending()), True, 90),
+        (Scene(pending(), [COMING]), False, LONGEST_WAIT),
+        (Scene(pending(), [COMING, DECLINED]), True, LONGEST_WAIT),
+        (Scene(pending(), [COMING, FAILED]), True, 90),
+        (Scene(pending("pod has unbound immediate PersistentVolumeClaims")), False, 60),
+        (Scene(waiting("ContainerCreating"), [NO_MOUNT]), False, 120),
+        (Scene(waiting("ContainerCreating"), [NO_MOUNT, event("Pulling")]), False, LONGEST_WAIT),
+        (Scene(waiting("ImagePullBackOff")), False, 10),
+        (Scene(crashed()), False, 0),
+        (Scene(crashed(back_since="2026-01-01T11:59:58Z")), False, 30),
+        (Scene(crashed(back_since="2026-01-01T11:00:00Z")), False, None),
+    ],
+)
+def test_how_long_a_pod_is_waited_for(scene, autoscaler, seconds):
+    wait = waiting_for(scene, autoscaler, NOW)
+    assert (wait and wait.seconds) == seconds
+
+
+def test_one_fault_that_stops_many_pods_is_one_finding():
+    scenes = [Scene(pending(owner=owner), nodes=[node()], plugins=[]) for owner in ("a", "a", "b")]
+    scenes.append(Scene(crashed("OOMKilled")))
+    no_gpu, killed = merged(finding for scene in scenes for finding in diagnose(scene))
+    assert (no_gpu.cause, killed.cause) == ("gpu-not-advertised", "kernel-out-of-memory")
+    assert "deployment/a" in no_gpu.found
+    assert "deployment/b" in no_gpu.evidence[-1]

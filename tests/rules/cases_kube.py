@@ -1,0 +1,246 @@
+from clusterproof.kube.objects import Scene
+from clusterproof.kube.rules.notebook import Visit, can_save, has_memory, has_shared_memory, is_served, runs_a_cell
+from clusterproof.kube.rules.pods import containers_run, makes_its_pods, names_its_fault
+from clusterproof.kube.rules.scheduling import can_roll_out, has_a_node
+from clusterproof.kube.rules.tensorflow import convolves, workers_meet
+from tests.kube.samples import NO_GPU, crashed, event, node, pending, plugin, running, waiting
+from tests.rules.case import Case
+
+SKU = {"key": "sku", "value": "gpu", "effect": "NoSchedule"}
+SPOT = {"key": "kubernetes.azure.com/scalesetpriority", "value": "spot", "effect": "NoSchedule"}
+SYSTEM = node("system", taints=[{"key": "CriticalAddonsOnly", "value": "true", "effect": "NoSchedule"}])
+NVIDIA = {"kubernetes.azure.com/accelerator": "nvidia"}
+TAINTED = "0/1 nodes are available: 1 node(s) had untolerated taint(s)."
+
+
+def case(name, rule, *arguments, cause, hosts=("n1",), severity="fail", says=""):
+    return Case(name, rule, *arguments, expect=[(cause, severity, list(hosts))], says=says)
+
+
+def unscheduled(name, cause, says, nodes, pod=None, hosts=("n1",), **scene):
+    return case(name, has_a_node, Scene(pod or pending(), nodes=nodes, **scene), cause=cause, hosts=hosts, says=says)
+
+
+SCHEDULING = [
+    Case("scheduled", has_a_node, Scene(running())),
+    unscheduled("no plugin", "gpu-not-advertised", "no NVIDIA device plugin", [SYSTEM, node()], plugins=[]),
+    unscheduled("only GPU nodes are blamed", "gpu-not-advertised", "", [node("cpu"), node(labels=NVIDIA)]),
+    unscheduled("a useless plugin", "gpu-not-advertised", "logs daemonset/plugin", [node()], plugins=[plugin()]),
+    unscheduled("a taint", "taint-not-tolerated", "sku=gpu:NoSchedule", [node("cpu"), node(gpus=1, taints=[SKU])]),
+    unscheduled(
+        "one taint of two",
+        "taint-not-tolerated",
+        "tolerate kubernetes.azure.com/scalesetpriority=spot:NoSchedule ",
+        [node(gpus=1, taints=[SKU, SPOT])],
+        pending(TAINTED, tolerations=[{"key": "sku", "operator": "Exists"}]),
+    ),
+    unscheduled(
+        "a toleration of another value",
+        "taint-not-tolerated",
+        "",
+        [node(gpus=1, taints=[SKU])],
+        pending(TAINTED, tolerations=[SKU | {"value": "cpu"}]),
+    ),
+    unscheduled(
+        "the plugin is repelled",
+        "taint-not-tolerated",
+        "daemonset/plugin does not tolerate kubernetes.azure.com",
+        [node(taints=[SKU, SPOT])],
+        pending(tolerations=[SKU, SPOT]),
+        plugins=[plugin(SKU)],
+    ),
+    unscheduled("GPUs in use", "unknown", "held by other", [node(gpus=1)], neighbours=[running("other", gpus=1)]),
+    unscheduled(
+        "a node that is down is not a taint to tolerate",
+        "unknown",
+        TAINTED,
+        [node(gpus=1, taints=[{"key": "node.kubernetes.io/unreachable", "effect": "NoSchedule"}])],
+        pending(TAINTED),
+        hosts=[],
+    ),
+    unscheduled(
+        "a pool at zero that may not grow",
+        "unknown",
+        "max node group size",
+        [node("cpu")],
+        hosts=[],
+        events=[event("NotTriggerScaleUp", "pod didn't trigger scale-up: 1 max node group size reached")],
+    ),
+    unscheduled("nodes out of sight", "unknown", NO_GPU, None, hosts=[]),
+    Case("another owner's GPU", can_roll_out, Scene(pending(), neighbours=[running("other", gpus=1, owner="other")])),
+    Case("a replica of the same revision", can_roll_out, Scene(pending(), neighbours=[running("twin", gpus=1)])),
+    case(
+        "its own old pod's GPU",
+        can_roll_out,
+        Scene(pending(), neighbours=[running("old", gpus=1, revision="old")]),
+        cause="rollout-deadlock",
+        says="patch deployment/mine",
+    ),
+    case(
+        "its own old pod's disk",
+        can_roll_out,
+        Scene(
+            waiting("ContainerCreating"),
+            [event("FailedAttachVolume", 'Multi-Attach error for volume "pvc-1"', "Warning")],
+            [running("old", revision="old")],
+        ),
+        cause="rollout-deadlock",
+        says="waits for the disk",
+    ),
+]
+
+LAST_WORDS = {
+    "azure-files-semantics": "RuntimeError: Permissions assignment failed for secure file: '/home/me/kernel.json'.",
+    "gpu-lost-while-running": "Failed to initialize NVML: Unknown Error",
+    "pod-shm-64mb": "NCCL WARN Call to posix_fallocate failed : No space left on device",
+    "scheme-not-implemented": "UnimplementedError: File system scheme 's3' not implemented (file: 's3://a/b')",
+    "strategy-setup": "RuntimeError: Collective ops must be configured at program startup",
+    "tfrecord-schema-mismatch": "Feature: img_raw (data type: string) is required but could not be found.",
+    "tfrecord-unreadable": "DataLossError: corrupted record at 0",
+    "service-named-jupyter": "ValueError: invalid literal for int() with base 10: 'tcp://10.43.73.21:80'",
+    "workers-never-meet": "CreateSession still waiting for response from worker: /job:worker/replica:0/task:1",
+}
+TOO_OLD = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=12.3, please update your driver"
+QUOTA = event("FailedScaleUp", "Node scale up failed: ErrCode_InsufficientVCPUQuota: Insufficient vcpu quota")
+REFUSED = {"type": "ReplicaFailure", "message": 'violates PodSecurity "restricted:latest"'}
+
+PODS = [
+    Case("a crash with no known words", names_its_fault, Scene(crashed(), log="KeyError: 'x'")),
+    Case("a line that two causes share", names_its_fault, Scene(pending())),
+    *(case(cause, names_its_fault, Scene(crashed(), log=log), cause=cause) for cause, log in LAST_WORDS.items()),
+    case("the runtime refuses", names_its_fault, Scene(crashed("StartError", TOO_OLD)), cause="driver-too-old"),
+    case("no quota", names_its_fault, Scene(pending(), [QUOTA]), cause="azure-quota-or-sku", hosts=[]),
+    Case("runs", containers_run, Scene(running())),
+    case("killed", containers_run, Scene(crashed("OOMKilled")), cause="kernel-out-of-memory", says="than 1Gi"),
+    case(
+        "killed once, and back",
+        containers_run,
+        Scene(crashed("OOMKilled", back_since="2026-01-01T00:00:00Z")),
+        cause="kernel-out-of-memory",
+        severity="warn",
+    ),
+    case("no image", containers_run, Scene(waiting("ErrImagePull", "not found")), cause="unknown", says="not found"),
+    case(
+        "no volume",
+        containers_run,
+        Scene(waiting("ContainerCreating"), [event("FailedMount", "mount error(13)", "Warning")]),
+        cause="unknown",
+        says="does not run: mount error(13)",
+    ),
+    case(
+        "secrets in the log stay there",
+        containers_run,
+        Scene(crashed(), log="http://me:pw@proxy/ http://a:8888/?token=f00d&x=1"),
+        cause="unknown",
+        says="http://me:...@proxy/ http://a:8888/?token=...&x=1",
+    ),
+    Case("admitted", makes_its_pods, {"metadata": {"name": "d"}}, []),
+    case(
+        "refused",
+        makes_its_pods,
+        {"metadata": {"name": "d"}, "status": {"conditions": [REFUSED]}},
+        [],
+        cause="unknown",
+        hosts=[],
+        says="PodSecurity",
+    ),
+]
+
+ON_GPU = {
+    "host": "n1",
+    "tensorflow": "2.17.0",
+    "device_files": ["nvidia0"],
+    "nvidia_smi": "GPU 0: Tesla T4",
+    "hidden": False,
+    "built_with_cuda": True,
+    "missing_libraries": [],
+    "gpus": 1,
+    "device": "GPU",
+    "relative_error": 3e-4,
+}
+ON_CPU = ON_GPU | {"gpus": 0, "device": "CPU"}
+
+
+def blind(says, **seen):
+    return case(says, convolves, ON_CPU | seen, running(), 1, cause="tensorflow-sees-no-gpu", says=says)
+
+
+def team(**second):
+    """Two healthy workers, but for these changes to the second."""
+    both = {"addresses": ["a.job:1", "b.job:1"], "errors": {}, "invalid": "", "proxy": "", "no_proxy": ""}
+    return [
+        both | {"host": "n0", "pod": "a", "own": "a.job:1"},
+        both | {"host": "n1", "pod": "b", "own": "b.job:1"} | second,
+    ]
+
+
+def apart(says, hosts=("n1",), **second):
+    return case(says, workers_meet, team(**second), cause="workers-never-meet", hosts=hosts, says=says)
+
+
+TENSORFLOW = [
+    Case("on the GPU", convolves, ON_GPU, running(), 1),
+    Case("no GPU asked for", convolves, ON_CPU, running(), 0),
+    blind("lacks libcudnn.so.9", missing_libraries=["libcudnn.so.9"]),
+    blind("libcuda.so.1 does not load", missing_libraries=["libcuda.so.1", "libcudnn.so.9"]),
+    blind("no /dev/nvidia0", device_files=[]),
+    blind("built without CUDA", built_with_cuda=False),
+    blind("CUDA_VISIBLE_DEVICES", hidden=True),
+    case("one of two", convolves, ON_GPU, running(), 2, cause="tensorflow-sees-no-gpu", says="sees 1"),
+    case(
+        "lost",
+        convolves,
+        ON_CPU | {"nvidia_smi": LAST_WORDS["gpu-lost-while-running"]},
+        running(),
+        1,
+        cause="gpu-lost-while-running",
+    ),
+    case("not a number", convolves, ON_GPU | {"relative_error": float("nan")}, running(), 1, cause="unknown"),
+    Case("they meet", workers_meet, team()),
+    Case("exempt from the proxy", workers_meet, team(proxy="http_proxy", no_proxy="10.0.0.0/8, .job")),
+    apart("names no task", invalid="IndexError"),
+    apart("different workers", ["n0", "n1"], addresses=["b.job:1", "a.job:1"]),
+    apart("the same task", ["n0", "n1"], own="a.job:1"),
+    apart("headless Service", errors={"a.job:1": "its name does not resolve"}),
+    apart("NetworkPolicy", errors={"a.job:1": "timed out"}),
+    apart("for a.job to the proxy", proxy="https_proxy", no_proxy="localhost"),
+]
+
+TRAEFIK = [{"metadata": {"name": "traefik"}}]
+ROOMY = {"shm_bytes": 2 << 30, "memory": {"limit": 1 << 30, "oom_kills": 0}}
+CRAMPED = {"shm_bytes": 64 << 20, "memory": {"limit": 1 << 30, "oom_kills": 2}}
+
+
+def ingress(address=None, **spec):
+    return {"metadata": {"name": "web"}, "spec": spec, "status": {"loadBalancer": {"ingress": address}}}
+
+
+def folder(filesystem, failed="", error="Permission denied"):
+    return {"folder": {"path": "/tf", "filesystem": filesystem, "failed": failed, "error": error}}
+
+
+NOTEBOOK = [
+    Case("a cell ran", runs_a_cell, Visit("Ingress"), running(), False),
+    case("behind a proxy", runs_a_cell, Visit("Ingress", "websocket"), running(), False, cause="websocket-blocked"),
+    case("with no proxy to blame", runs_a_cell, Visit("port-forward", "websocket"), running(), True, cause="unknown"),
+    case("open to all", runs_a_cell, Visit("Ingress", "token"), running(), False, cause="unknown", says="no token"),
+    Case("taken up", is_served, ingress([{"ip": "10.0.0.1"}]), TRAEFIK),
+    Case("a controller that publishes no address", is_served, ingress(ingressClassName="traefik"), TRAEFIK),
+    case("no class", is_served, ingress(), TRAEFIK, cause="ingress-api-removed", hosts=[], says="one of: traefik"),
+    case("another class", is_served, ingress(ingressClassName="nginx"), TRAEFIK, cause="unknown", hosts=[]),
+    case("no controller", is_served, ingress(), [], cause="unknown", hosts=[], says="Install an ingress controller"),
+    Case("nothing killed", has_memory, ROOMY, running()),
+    case(
+        "kernels killed", has_memory, CRAMPED, running(), cause="kernel-out-of-memory", severity="warn", says="1024Mi"
+    ),
+    Case("roomy", has_shared_memory, ROOMY, running(gpus=2)),
+    case("one GPU", has_shared_memory, CRAMPED, running(gpus=1), cause="pod-shm-64mb", severity="warn"),
+    case("two GPUs", has_shared_memory, CRAMPED, running(gpus=2), cause="pod-shm-64mb"),
+    Case("a share that works", can_save, folder("cifs"), running()),
+    case("another's share", can_save, folder("cifs", "create"), running(), cause="azure-files-semantics"),
+    case("a full share", can_save, folder("cifs", "create", "No space left on device"), running(), cause="unknown"),
+    case("another's disk", can_save, folder("ext4", "create"), running(), cause="unknown", says="fsGroup"),
+    case("no rename", can_save, folder("cifs", "rename"), running(), cause="azure-files-semantics", severity="warn"),
+]
+
+CASES = SCHEDULING + PODS + TENSORFLOW + NOTEBOOK
