@@ -72,8 +72,9 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
 
     @call
     def Create(self, request, kind):
-        if request.preview:  # the inputs come back; the id and every other output are unknown
-            return provider_pb2.CreateResponse(properties=request.properties)
+        if request.preview:  # the id is unknown, and so is each output that is not an input of the same shape
+            known = {key: value for key, value in plain(request.properties).items() if key != "identity"}
+            return provider_pb2.CreateResponse(properties=packed(known))
         resource_id, outputs = self.service.create(kind, plain(request.properties))
         return provider_pb2.CreateResponse(id=resource_id, properties=packed(outputs))
 

@@ -32,6 +32,8 @@ DEFINITIONS = {
     "Workspace": ("2026-01-01/Microsoft.Databricks", "workspaces"),
     "AccessConnector": ("2026-01-01/Microsoft.Databricks", "accessConnectors"),
 }
+# Where Azure's API specification gives clients another name for a property.
+_ARM_NAMES = {"enableHttpsTrafficOnly": "supportsHttpsTrafficOnly"}
 
 
 class Schemas:
@@ -83,6 +85,7 @@ def _nested(value, schema, document, path):
     inner = _resolved(own.get("properties", {}), document).get("properties", {})
     result = {}
     for key, item in value.items():
+        key = _ARM_NAMES.get(key, key)
         if key not in own and key not in inner:
             raise Refused(f"{path} has no property {key}")
         place = result if key in own else result.setdefault("properties", {})

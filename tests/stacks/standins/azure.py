@@ -45,7 +45,19 @@ _PROVIDER_REPLACES = {
     "RoleAssignment": ["principalId"],
     "Workspace": ["computeMode"],
 }
-_FIXED_IN_A_POOL = ["vmSize", "scaleSetPriority", "scaleSetEvictionPolicy", "spotMaxPrice", "gpuProfile", "maxPods", "osDiskSizeGB", "osDiskType", "osType", "vnetSubnetID", "availabilityZones"]
+FIXED_IN_A_POOL = [
+    "vmSize",
+    "scaleSetPriority",
+    "scaleSetEvictionPolicy",
+    "spotMaxPrice",
+    "gpuProfile",
+    "maxPods",
+    "osDiskSizeGB",
+    "osDiskType",
+    "osType",
+    "vnetSubnetID",
+    "availabilityZones",
+]
 
 
 def _path_keys(kind):
@@ -80,7 +92,7 @@ class Azure(Service):
     def update(self, kind, resource_id, inputs):
         live = self.load(kind, resource_id)["inputs"]
         if kind == "AgentPool":
-            for key in _FIXED_IN_A_POOL:
+            for key in FIXED_IN_A_POOL:
                 demand(live.get(key) == inputs.get(key), f"PropertyChangeNotAllowed: {key}")
             demand(live["count"] == inputs["count"], "the count of an autoscaled pool cannot be changed")
         return super().update(kind, resource_id, inputs)

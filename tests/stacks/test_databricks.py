@@ -1,0 +1,82 @@
+import json
+from collections import Counter
+
+import pulumi
+import pytest
+
+from clusterproof.plan.resources import resources
+from clusterproof.stacks.config import DatabricksConfig
+from tests.stacks.mocked import example, run
+from tests.stacks.standins.databricks import USER
+from tests.stacks.standins.service import kind_of
+
+S3 = {"s3Source": "s3://bucket/mnist", "s3AccessKeyId": "hush-id", "s3SecretAccessKey": "hush-key"}
+CONFIG = example("databricks") | S3 | {"vmSize": "Standard_NC48ads_A100_v4", "maxHourlyCost": 30, "spot": True}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("databricks"), CONFIG)
+
+
+def test_plan_lists_what_the_program_makes(stack):
+    made = Counter(kind_of(one.type) for one in stack.made if one.type.startswith(("azure-native", "databricks")))
+    assert made == {item.kind: item.count for item in resources(DatabricksConfig.model_validate(CONFIG))}
+
+
+def test_the_workspace_has_its_own_network_and_no_public_addresses(stack):
+    workspace = stack.one("Workspace")
+    assert (workspace.inputs["computeMode"], workspace.inputs["requiredNsgRules"]) == ("Hybrid", "AllRules")
+    assert workspace.inputs["parameters"]["enableNoPublicIp"] == {"value": True}
+    assert [one.inputs["addressPrefix"] for one in stack.all("Subnet")] == ["10.60.0.0/18", "10.60.64.0/18"]
+    assert any(urn.endswith("-host") for urn in stack.one("Subnet", "container").options.dependencies)
+    assert list(stack.one("NetworkSecurityGroup").options.ignoreChanges) == ["securityRules"]
+    assert any("RoleAssignment" in urn for urn in workspace.options.dependencies)
+
+
+def test_all_that_is_inside_the_workspace_uses_its_provider(stack):
+    inside = [one for one in stack.made if one.type.startswith("databricks")]
+    assert inside and all("pulumi:providers:databricks::clusterproof" in one.options.provider for one in inside)
+
+
+def test_the_cluster_suits_a_barrier_stage(stack):
+    cluster = stack.one("Cluster").inputs
+    assert (cluster["numWorkers"], cluster["sparkConf"]["spark.task.resource.gpu.amount"]) == (2, "2")
+    assert (cluster["sparkVersion"], cluster["singleUserName"]) == ("17.3.x-gpu-ml-scala2.13", USER)
+    assert cluster["driverNodeTypeId"] == cluster["nodeTypeId"] and cluster["autoterminationMinutes"] == 30
+    assert cluster["noWait"]
+    spot = {"availability": "SPOT_WITH_FALLBACK_AZURE", "firstOnDemand": 1, "spotBidMaxPrice": -1}
+    assert cluster["azureAttributes"] == spot
+
+
+def test_the_job_reads_s3_and_checkpoints_to_a_volume(stack):
+    parameters = stack.one("Job").inputs["tasks"][0]["sparkPythonTask"]["parameters"]
+    assert {"--data=s3://bucket/mnist", f"--checkpoint-dir={stack.outputs['checkpointPath']}"} <= set(parameters)
+    assert stack.outputs["checkpointPath"].startswith("/Volumes/dev_") and stack.outputs["gpusPerWorker"] == 2
+
+
+def test_s3_keys_reach_the_secret_scope_and_nothing_else(stack):
+    assert {kind_of(one.type) for one in stack.made if "hush" in json.dumps(one.inputs)} == {"Secret"}
+    assert all(one.options.deleteBeforeReplace for one in stack.all("Secret"))
+    variables = stack.one("Cluster").inputs["sparkEnvVars"]
+    assert variables["AWS_SECRET_ACCESS_KEY"] == "{{secrets/clusterproof/aws-secret-access-key}}"
+
+
+def test_the_files_are_protected_and_rest_on_no_workspace(stack):
+    protected = [one for one in stack.made if one.options.protect]
+    assert {kind_of(one.type) for one in protected} == {"BlobContainer", "ResourceGroup", "StorageAccount"}
+    assert all("DataLake" in urn for one in protected for urn in one.options.dependencies)
+    assert [one.inputs["volumeType"] for one in stack.all("Volume")] == ["EXTERNAL"] * 2
+    assert stack.one("StorageAccount").inputs.items() >= {"isHnsEnabled": True, "allowSharedKeyAccess": False}.items()
+
+
+def test_without_s3_the_job_reads_the_data_volume(tmp_path):
+    stack = run(tmp_path, example("databricks") | {"catalog": "research"})
+    parameters = stack.one("Job").inputs["tasks"][0]["sparkPythonTask"]["parameters"]
+    assert "--data=/Volumes/research/training/data" in parameters
+    assert "s3Source" not in stack.outputs and not stack.all("SecretScope")
+
+
+def test_a_workspace_without_a_metastore_says_who_can_attach_one(tmp_path):
+    with pytest.raises(pulumi.RunError, match="account admin"):
+        run(tmp_path, example("databricks"), unity_catalog=False)
