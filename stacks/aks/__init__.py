@@ -17,7 +17,7 @@ from .identity import WorkloadIdentity
 from .pool import GPU_NODES, GpuNodePool
 from .share import SharedFiles
 
-__all__ = ["AksCluster", "GpuNodePool", "SharedFiles", "Site", "WorkloadIdentity", "deploy"]
+__all__ = ["GPU_NODES", "AksCluster", "GpuNodePool", "SharedFiles", "Site", "WorkloadIdentity", "deploy"]
 
 
 def deploy(name: str, config: AksConfig, tags: Mapping[str, str]) -> dict[str, Any]:

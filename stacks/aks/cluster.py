@@ -63,7 +63,9 @@ class AksCluster(pulumi.ComponentResource):
             opts=pulumi.ResourceOptions(parent=self, depends_on=[joining], ignore_changes=["agentPoolProfiles"]),
         )
         self.id, self.name = cluster.id, cluster.name
-        self.issuer = cluster.oidc_issuer_profile.apply(lambda profile: profile.issuer_url if profile else "")
+        # A preview echoes the profile without its URL, so the issuer is unknown for as long as the id is.
+        oidc = cluster.id.apply(lambda _: cluster.oidc_issuer_profile)
+        self.issuer = oidc.apply(lambda profile: profile.issuer_url if profile else "")
         cluster.agent_pool_profiles.apply(lambda pools: self._warn_if_ignored(config.system_pool, pools or []))
         self.kubeconfig = self._kubeconfig(cluster, config)
         self.register_outputs({"id": self.id, "name": self.name, "kubeconfig": self.kubeconfig})
@@ -90,16 +92,16 @@ class AksCluster(pulumi.ComponentResource):
                 pulumi.warn(f"systemPool is read only at creation, so the pool stays {actual}", self)
 
     def _kubeconfig(self, cluster: containerservice.ManagedCluster, config: AksConfig) -> pulumi.Output[str]:
-        admins: list[tuple[str, pulumi.Input[str], str]] = [(admin.id, admin.id, admin.type) for admin in config.admins]
+        admins = {admin.id.lower(): admin.type for admin in config.admins}
         lookup = pulumi.InvokeOptions(parent=self)
         if not admins:
-            deployer = authorization.get_client_config_output(opts=lookup).object_id
-            admins = [("deployer", deployer, "User" if config.login == "azurecli" else "ServicePrincipal")]
-        # "RBAC Admin" would not do: it cannot create a namespace.
+            deployer = authorization.get_client_config(opts=lookup).object_id
+            admins[deployer.lower()] = "User" if config.login == "azurecli" else "ServicePrincipal"
+        # Named by principal, so that listing the deployer in `admins` later keeps the assignment that exists.
         child = pulumi.ResourceOptions(parent=self)
         roles = [
-            grant(f"{self.prefix}-admin-{label}", "AKS RBAC Cluster Admin", cluster.id, principal, kind, child).id
-            for label, principal, kind in admins
+            grant(f"{self.prefix}-admin-{principal}", "AKS RBAC Cluster Admin", cluster.id, principal, kind, child).id
+            for principal, kind in admins.items()
         ]
         credentials = containerservice.list_managed_cluster_user_credentials_output(
             resource_group_name=self.site.resource_group,

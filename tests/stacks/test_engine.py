@@ -11,7 +11,7 @@ import yaml
 
 from tests.pulumi_engine import environment, pulumi, stand_in
 from tests.stacks.api_server import api_server
-from tests.stacks.standins.azure import ACCOUNT_KEY
+from tests.stacks.standins.azure import ACCOUNT_KEY, DEPLOYER
 from tests.stacks.standins.service import Service
 from tests.support import ROOT, clusterproof
 
@@ -94,7 +94,7 @@ def test_aks_from_preview_to_destroy(project, monkeypatch):
 
     pools = {"t4": {"vmSize": "Standard_NC4as_T4_v3", "maxCount": 3}}
     pools["a100"] = {"vmSize": "Standard_NC24ads_A100_v4", "spot": True}
-    project.set(gpuPools=pools)
+    project.set(gpuPools=pools, admins=[{"id": DEPLOYER}])
     project.pulumi("up", "--yes", "--skip-preview")
     assert project.operations() == [("create", "AgentPool")]
 

@@ -120,7 +120,7 @@ def service_for(name):
     return Kubernetes(state)
 
 
-server = grpc.server(ThreadPoolExecutor(1))
+server = grpc.server(ThreadPoolExecutor(1), options=[("grpc.max_receive_message_length", 1 << 28)])
 provider_pb2_grpc.add_ResourceProviderServicer_to_server(Provider(service_for(sys.argv[1])), server)
 port = server.add_insecure_port("127.0.0.1:0")
 server.start()
