@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import fcntl
 import os
+import shutil
 import tempfile
 import time
 from contextlib import suppress
@@ -142,13 +143,12 @@ def main(arguments: list[str]) -> None:
         emit("operations", rank=rank, results=operations(store, scratch, rank))
     elif settings.action == "look":
         emit("view", rank=rank, sees=visible(store, scratch, size, settings.seconds))
-    else:
-        # Every worker clears, in case the directory is not shared, so files vanish under each other's hands.
-        for _ in range(3):
-            with suppress(Exception):
-                for name in open_store(store.path(scratch)).files():
-                    store.remove(f"{scratch}/{name}")
-                break
+    elif isinstance(store, Folder):  # every worker clears, in case the directory is not shared
+        for _ in range(2):  # and so may find a folder that another is still emptying
+            shutil.rmtree(store.path(scratch), ignore_errors=True)
+    elif rank == 0:
+        for name in open_store(store.path(scratch)).files():
+            store.remove(f"{scratch}/{name}")
 
 
 def scratch_name(token: str) -> str:

@@ -81,11 +81,11 @@ class _Tally:
 
     def close(self) -> None:
         run, self._run = self._run, 0
-        key = self._layout and tuple(feature[:2] for feature in self._layout)
+        key = tuple(feature[:2] for feature in self._layout or ())
         if not run or (key not in self.schemas and len(self.schemas) >= 8):
             return
         if key not in self.schemas:
-            self.schemas[key] = {"features": key and dict(key), "offset": self._offset, "records": 0}
+            self.schemas[key] = {"features": dict(key) or None, "offset": self._offset, "records": 0}
         self.schemas[key]["records"] += run
         for name, _, length in self._layout or ():
             seen = self.lengths.setdefault(name, {})

@@ -1,10 +1,10 @@
 """From a path that the user typed to a store, and from a store's errors to ours."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from clusterproof.data.access import refused
 from clusterproof.errors import BadInput, ClusterproofError, CouldNotCheck, require_extra
 from clusterproof.programs import storage
 
@@ -30,25 +30,22 @@ def open_location(location: str, profile: str | None = None) -> storage.Store:
         return Volume(location.removeprefix("dbfs:"), connect(profile=profile))
     if driver := storage.DRIVERS.get(location.partition("://")[0] if "://" in location else ""):
         require_extra("data", "fsspec", driver)
+    with storage_errors(location):
+        return storage.open_store(location)
+
+
+@contextmanager
+def storage_errors(location: str) -> Iterator[None]:
+    """Each storage library has errors of its own, so all are caught."""
     try:
-        with storage_errors(location, storage.UnknownScheme, storage.NotAPath):
-            return storage.open_store(os.path.expanduser(location))  # noqa: PTH111 (Path would mangle a URL)
+        yield
+    except ClusterproofError:
+        raise
     except storage.UnknownScheme as error:
         raise BadInput(str(error), _FORMS) from None
     except storage.NotAPath as error:
         raise BadInput(str(error), "From outside Databricks, reach a volume with --databricks PROFILE.") from None
-
-
-@contextmanager
-def storage_errors(location: str, *passed_on: type[Exception]) -> Iterator[None]:
-    """Each storage library has errors of its own, so all are caught."""
-    try:
-        yield
-    except (ClusterproofError, *passed_on):
-        raise
     except Exception as error:
-        from clusterproof.data.access import refused
-
         failure = storage.failure(error)
         finding = refused(location, [{"operation": "use", "error": failure}])[0]
         hint = "Check the path, the credentials and the free space." if finding.cause == "unknown" else finding.fix

@@ -72,7 +72,9 @@ def one_schema(shards: list[Record]) -> Iterator[Finding]:
         lines = [line for line, _ in odd]
         severity = "fail" if any(certain for _, certain in odd) else "warn"
     if lines:
-        expected = "the same features in every record: " + listing([f"{name} ({usual[name]})" for name in usual], 12)
+        model = next(shard for shard in shards if any(schema["features"] == usual for schema in shard["schemas"]))
+        features = listing([f"{name} ({usual[name]})" for name in usual], 12)
+        expected = f"the same features in every record, as in {model['file']}: {features}"
         fix = "Write that file again with the same writer as the others, or keep it in a folder of its own."
         yield _finding("tfrecord-schema-mismatch", lines, expected, fix, severity)
 

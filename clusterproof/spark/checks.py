@@ -91,7 +91,9 @@ class SparkTarget:
             probe["host"]: {name: _word(result["error"]) for name, result in probe["results"].items()}
             for probe in probes
         }
-        return Outcome(summary + (f"; not {listing(lacking, 10)}" if lacking else ""), findings, {"operations": table})
+        return Outcome(
+            summary + (f"; {listing(lacking, 10)} failed" if lacking else ""), findings, {"operations": table}
+        )
 
     def check_data(self) -> Outcome:
         if not (location := self.data):

@@ -53,7 +53,8 @@ def asking(what: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         reason = str(error.__cause__ if isinstance(error, TimeoutError) and error.__cause__ else error)
         # For a reply that it cannot parse, the SDK goes on to quote the whole request.
-        raise CouldNotCheck(f"Databricks did not {what}: {reason.partition('```')[0][:400]}", _LOG_IN) from error
+        reason = reason.partition("```")[0][:400].rstrip(". \n")
+        raise CouldNotCheck(f"Databricks did not {what}: {reason}.", _LOG_IN) from error
 
 
 def _profiles_file() -> str:

@@ -68,7 +68,7 @@ class Master:
 
     def _start(self) -> subprocess.Popen[str]:
         _reach_any(self._addresses)
-        environment = {**os.environ, "PYSPARK_DRIVER_PYTHON": self._driver_python}
+        environment = {**os.environ, "PYSPARK_DRIVER_PYTHON": self._driver_python, "TMPDIR": self._folder.name}
         if self._executor_python or self.url.startswith("local"):
             environment["PYSPARK_PYTHON"] = self._executor_python or self._driver_python
         own = os.environ.get("PYSPARK_SUBMIT_ARGS", "").removesuffix("pyspark-shell")

@@ -39,8 +39,8 @@ def supports_checkpoints(location: str, probes: list[Record]) -> Iterator[Findin
             severity="warn",
             hosts=hosts_of(renames),
             found=f"in {location}, {how} failed {first['failures']} of {first['tries']} times with {_errno(first)}"
-            f"{', and so does deleting' if no_delete else ''}. clusterproof's checkpoints never rename; TensorFlow's "
-            "do, and die with `.tmp...; Input/output error`",
+            f"{', and deleting fails too' if no_delete else ''}. clusterproof's checkpoints never rename; "
+            "TensorFlow's do, and die here, as in `graph.pbtxt.tmp...; Input/output error`",
             expected="a working rename, for tf.train.Checkpoint, SavedModel, Keras callbacks and Estimator",
             fix=("Allow the mount's identity to delete. " if no_delete else "")
             + "In your own code, save to a local folder, copy whole files, and write a manifest last: "

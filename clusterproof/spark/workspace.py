@@ -1,5 +1,6 @@
 """Runs plans as one-off runs on a Databricks cluster, and leaves the workspace as it found it."""
 
+import base64
 import json
 import secrets
 import sys
@@ -128,7 +129,9 @@ class Workspace:
             with self._changing("accept the driver script"):
                 user = self.client.current_user.me().user_name
                 path = f"/Users/{user}/clusterproof-validation-{secrets.token_hex(4)}.py"
-                self.client.workspace.upload(path, job_script().encode(), format=ImportFormat.AUTO, overwrite=True)
+                content = base64.b64encode(job_script().encode()).decode()
+                # Not `upload`: the SDK does not retry its multipart body after a 429.
+                self.client.workspace.import_(path, content=content, format=ImportFormat.AUTO, overwrite=True)
                 self._undo[f"databricks workspace delete {path}"] = lambda: self.client.workspace.delete(path)
                 self._script = path
         return self._script

@@ -12,7 +12,7 @@ from typing import Any
 from .. import MARKER, emit
 from . import task
 
-SETTLED_SECONDS = 2  # executors register one by one; a count that has held this long is taken as the whole
+SETTLED_SECONDS = 3  # executors register one by one; a count that has held this long is taken as the whole
 
 
 def drive(arguments: list[str], bundle: bytes) -> None:

@@ -1,4 +1,4 @@
-from clusterproof.training import trained_together, used_the_gpu
+from clusterproof.training import resumed, trained_together, used_the_gpu
 from tests.rules.case import Case
 
 ALL = ["a", "b", "c"]
@@ -8,6 +8,8 @@ def team(**changes):
     """Three healthy workers; a change is a list with one value for each."""
     healthy = {
         "size": 3,
+        "first_step": 0,
+        "start_sha256": "5eed",
         "device": "CPU",
         "steps": 2,
         "batch": 6,
@@ -42,6 +44,19 @@ CASES = [
     broken("a loss that is no number", ALL, "nan", losses=[[2.3, float("nan")]] * 3),
     broken("nothing to compare with", ALL, "no one-process run", reference_losses=[[]] * 3),
     broken("learns too little", ALL, "89.9%", accuracy=[0.899] * 3),
+    Case("not yet due to have learned", trained_together, team(accuracy=[0.5] * 3), 3, False),
+    Case("harder data", trained_together, team(accuracy=[0.8] * 3, sample_accuracy=[0.9] * 3, guessing=[0.1] * 3), 3),
+    broken("easy data hides nothing", ALL, "89.9%", sample_accuracy=[0.899] * 3, guessing=[0.1] * 3),
+    broken("data not learned", [], "at least 55%", accuracy=[0.54] * 3, sample_accuracy=[0.9] * 3, guessing=[0.1] * 3),
+    Case("resumes", resumed, team(), team(first_step=[2] * 3, start_sha256=["f00d"] * 3)),
+    Case("starts afresh", resumed, team(), team(), expect=[("unknown", "fail", ALL)], says="began at step 0"),
+    Case(
+        "one resumes with other weights",
+        resumed,
+        team(),
+        team(first_step=[2] * 3, start_sha256=["f00d", "5eed", "f00d"]),
+        expect=[("unknown", "fail", ["b"])],
+    ),
     Case("no GPU asked for", used_the_gpu, team(), False),
     Case("on the GPU where asked", used_the_gpu, team(device=["GPU", "CPU", "CPU"]), ["a"]),
     Case(

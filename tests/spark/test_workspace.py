@@ -1,0 +1,161 @@
+"""The real databricks-sdk against the stand-in, with tasks that only print what an executor would."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+from functools import partial
+
+import pytest
+
+from clusterproof.engine import prove
+from clusterproof.errors import BadInput
+from clusterproof.options import Options
+from clusterproof.programs import MARKER
+from clusterproof.report.terminal import Terminal
+from clusterproof.spark.connection import connect
+from clusterproof.spark.target import from_profile, from_stack
+from clusterproof.spark.workspace import Workspace, result_of
+from tests.spark.lab.sandbox import wait_until
+from tests.spark.standin import TOKEN, cluster, databricks
+from tests.support import COMMAND, named, statuses
+
+CENSUS = {"executors": 2, "slots": 2, "spark": "4.0.0", "dynamic_allocation": False, "worker_reuse": True}
+EXECUTOR = {"kind": "executor", "python": "3.12.3", "interpreter": "python", "tensorflow": ""}
+HEALTHY = [{"kind": "census", **CENSUS}, *(EXECUTOR | {"host": host, "address": f"{host}:1"} for host in "ab")]
+
+
+def logs(emitted):
+    return "".join(f"{MARKER}{json.dumps(record)}\n" for record in [*emitted, {"kind": "done", "error": ""}])
+
+
+@pytest.fixture
+def service(tmp_path, monkeypatch):
+    with databricks(tmp_path, lambda *_: (logs(HEALTHY), "")) as running:
+        for name, value in running.environment.items():
+            monkeypatch.setenv(name, value)
+        yield running
+
+
+@pytest.fixture
+def hanging(service):
+    released = threading.Event()
+    service.execute = lambda *_: (released.wait(), "")
+    yield service
+    released.set()
+
+
+def validate(profile="lab", quick=True, **options):
+    return json.loads(prove(from_profile(profile, Options(**options)), Terminal(), quick=quick).to_json())
+
+
+@pytest.mark.parametrize(
+    ("state", "left"),
+    [("RUNNING", "RUNNING"), ("PENDING", "RUNNING"), ("TERMINATED", "TERMINATED"), ("TERMINATING", "TERMINATED")],
+)
+def test_only_a_cluster_that_validation_started_is_stopped(service, state, left):
+    service.clusters[0]["state"] = state
+    assert validate()["verdict"] == "pass"
+    assert (service.clusters[0]["state"], service.workspace) == (left, {})
+
+
+def test_a_429_is_retried_and_makes_one_run(service):
+    service.throttled = {"workspace/import", "jobs/runs/submit"}
+    assert validate()["verdict"] == "pass"
+    assert (service.calls.count("jobs/runs/submit"), len(service.runs)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("result", "says"),
+    [((logs(HEALTHY), "RuntimeError: driver lost"), "ended as FAILED"), (("", ""), "ended without a result")],
+    ids=["good logs of a failed run", "a silent success"],
+)
+def test_the_runs_real_result_is_judged(service, result, says):
+    service.execute = lambda *_: result
+    (finding,) = validate()["findings"]
+    assert finding["cause"] == "unknown" and says in finding["found"] and result[1] in "".join(finding["evidence"])
+
+
+@pytest.mark.parametrize(
+    ("run", "result"),
+    [
+        ({"status": {"state": "TERMINATING"}, "state": {"life_cycle_state": "TERMINATING"}}, ""),
+        ({"state": {"life_cycle_state": "SKIPPED"}}, "SKIPPED"),
+        ({"state": {"life_cycle_state": "TERMINATED"}}, "TERMINATED"),
+        ({"state": {"life_cycle_state": "INTERNAL_ERROR", "result_state": "TIMEDOUT"}}, "TIMEDOUT"),
+        ({"status": {"state": "TERMINATED", "termination_details": {"code": "CLUSTER_ERROR"}}}, "CLUSTER_ERROR"),
+        ({"status": {"state": "TERMINATED", "termination_details": {"code": "SUCCESS"}}}, "SUCCESS"),
+    ],
+)
+def test_result_of(run, result):
+    assert result_of(run) == result
+
+
+def test_a_late_run_is_cancelled(hanging):
+    workspace = Workspace(partial(connect, profile="lab"), "c-1")
+    assert "was cancelled" in workspace.run({}, 0.1).failure
+    assert hanging.runs[100]["cancelled"]
+    workspace.close()
+
+
+def test_ctrl_c_cancels_the_run_and_stops_the_cluster(hanging):
+    hanging.clusters[0]["state"] = "TERMINATED"
+    with subprocess.Popen([*COMMAND, "validate", "--databricks", "lab"], env=os.environ) as cli:
+        try:
+            wait_until(lambda: hanging.runs or cli.poll() is not None, "the run")
+        finally:
+            cli.send_signal(signal.SIGTERM)  # a background job ignores SIGINT; both take the same path
+        assert cli.wait(60) == 130
+    assert (hanging.runs[100]["cancelled"], hanging.clusters[0]["state"], hanging.workspace) == (True, "TERMINATED", {})
+
+
+def test_a_cluster_that_cannot_be_stopped_is_pointed_out(service, capsys):
+    service.clusters[0]["state"], service.forbidden = "TERMINATED", {"clusters/delete"}
+    validate()
+    assert "Run: databricks clusters delete c-1" in capsys.readouterr().err
+
+
+def test_a_cluster_that_fails_to_start(service):
+    service.clusters[0]["state"] = "TERMINATED"
+    service.after_start = {"state": "TERMINATED", "termination_reason": {"code": "AZURE_QUOTA_EXCEEDED_EXCEPTION"}}
+    assert validate()["findings"][0]["evidence"] == ["AZURE_QUOTA_EXCEEDED_EXCEPTION"]
+    assert service.calls.count("clusters/start") == 1
+
+
+def test_a_shared_cluster_is_not_even_started(service):
+    service.clusters = [cluster(state="TERMINATED", data_security_mode="USER_ISOLATION")]
+    assert named(validate()) == [("path-form-or-access-mode", [])]
+    assert "clusters/start" not in service.calls
+
+
+def test_a_choice_of_clusters_is_listed_from_every_page(service):
+    service.clusters = [cluster(f"c-{number}") for number in range(5)]
+    with pytest.raises(BadInput, match="5 all-purpose clusters") as error:
+        validate()
+    assert "c-4 (training)" in error.value.hint
+    with pytest.raises(BadInput, match="c-9 does not exist"):
+        validate(cluster_id="c-9")
+
+
+def test_a_missing_profile_and_a_refused_token(service):
+    with pytest.raises(BadInput, match="has no profile other"):
+        validate("other")
+    report = validate("expired")
+    assert report["verdict"] == "inconclusive" and "dapi-" not in json.dumps(report)
+
+
+def test_without_tensorflow_nothing_is_proven(service):
+    report = validate(quick=False)
+    assert report["verdict"] == "inconclusive" and "no TensorFlow on a and b" in report["checks"][-1]["summary"]
+
+
+@pytest.mark.parametrize(("data", "status"), [(None, "pass"), ("/Volumes/c/s/data", "fail")])
+def test_a_new_stacks_volume_may_be_empty_unless_it_was_asked_for(service, monkeypatch, data, status):
+    monkeypatch.setenv("DATABRICKS_TOKEN", TOKEN)
+    empty = {"kind": "listing", "host": "a", "files": 0, "bytes": 0, "digest": "", "notes": []}
+    service.execute = lambda *_: (logs([*HEALTHY, empty]), "")
+    outputs = {"workspaceUrl": service.url, "workspaceResourceId": "/subscriptions/0", "clusterId": "c-1", "workers": 2}
+    outputs |= {"gpusPerWorker": 1, "dataPath": "/Volumes/c/s/data", "checkpointPath": "/Volumes/c/s/checkpoints"}
+    report = prove(from_stack(outputs, Options(data=data)), Terminal(), only=["spark.data"])
+    assert statuses(report.model_dump())["spark.data"] == status
