@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import wait
 from contextlib import suppress
 
 from pulumi.automation import CommandResult, PulumiCommand
@@ -30,6 +29,8 @@ class Command(PulumiCommand):
         on_error: OnLine = None,
     ) -> CommandResult:
         deadline = DEADLINES.get(args[0], OTHER_DEADLINE)
+        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # a background job, whose children would be deaf too
+            signal.signal(signal.SIGINT, lambda *_: None)
         # In a session of its own, Pulumi hears each Ctrl-C once, from us. A second one makes it abandon its work.
         process = subprocess.Popen(
             [self.command, "--non-interactive", *args],
@@ -42,15 +43,15 @@ class Command(PulumiCommand):
             errors="replace",
             start_new_session=True,
         )
-        streams = [in_background(_relay, process.stdout, on_output), in_background(_relay, process.stderr, on_error)]
         try:
+            stdout = in_background(_relay, process.stdout, on_output)
+            stderr = in_background(_relay, process.stderr, on_error)
             process.wait(deadline)
         except subprocess.TimeoutExpired:
             raise CouldNotCheck(f"pulumi {args[0]} did not finish within {deadline} s", "Run it again.") from None
         finally:
             _stop(process)
-            wait(streams, timeout=10)
-        result = CommandResult(streams[0].result(10), streams[1].result(10), process.returncode)
+        result = CommandResult(stdout.result(OTHER_DEADLINE), stderr.result(OTHER_DEADLINE), process.returncode)
         if result.code:
             raise create_command_error(result)
         return result

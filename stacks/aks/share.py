@@ -39,5 +39,6 @@ class SharedFiles(pulumi.ComponentResource):
             opts=pulumi.InvokeOptions(parent=self),
         )
         self.resource_group, self.account, self.share = site.resource_group, account.name, share.name
-        self.key = pulumi.Output.secret(keys.apply(lambda result: result.keys[0].value))
+        key: pulumi.Output[str] = keys.apply(lambda result: result.keys[0].value)
+        self.key: pulumi.Output[str] = pulumi.Output.secret(key)
         self.register_outputs({"account": self.account, "share": self.share})

@@ -13,6 +13,7 @@ from clusterproof.textfile import read_text
 
 from .models import Config
 from .parse import ENCRYPTED, parse
+from .project import keys
 
 _SUFFIXES = (".yaml", ".yml")
 
@@ -62,8 +63,9 @@ def read_stack(stack: str, start: Path) -> StackFile:
         hint = suggest(name, stacks) if stacks else "Copy one from examples/, or run `clusterproof init`."
         raise BadInput(f"stack {stack} has no config: {path} does not exist", hint)
     document = _document(path)
-    if stray := [key for key in document if key.startswith(f"{namespace}:") or key == "target"]:
-        raise BadInput(f"{path.name}: Pulumi ignores {stray[0]} where it is", "Indent it under `config:`.")
+    if stray := [key.strip() for key in document if f"{namespace}:" in key or key.strip() in keys()]:
+        hint = "Indent it under `config:`, with ordinary spaces."
+        raise BadInput(f"{path.name}: Pulumi ignores {stray[0]} where it is", hint)
     defaults = {
         key: value.get("value", value.get("default", "")) if isinstance(value, dict) else value
         for key, value in _section(project, project_file, namespace).items()
@@ -80,11 +82,13 @@ def read_stack(stack: str, start: Path) -> StackFile:
 
 
 def _document(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        document = yaml.load(read_text(path), _Loader) or {}
+        document = yaml.load(text, _Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{path.name}{line}: {error.problem}", "Mend the YAML; indent with spaces only.") from None
+        hint = "Retype its no-break spaces." if "\xa0" in text else "Mend the YAML; indent with spaces only."
+        raise BadInput(f"{path.name}{line}: {error.problem}", hint) from None
     except yaml.YAMLError as error:
         raise BadInput(f"{path.name}: {' '.join(str(error).split())}", "Save it as plain text.") from None
     if not isinstance(document, dict):

@@ -3,10 +3,16 @@
 import os
 import signal
 import subprocess
+import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
+from clusterproof.cli.commands import up
+from clusterproof.errors import ClusterproofError
 from tests.pulumi_engine import script
 from tests.support import COMMAND, ROOT, clusterproof, report_of, statuses
 
@@ -64,9 +70,15 @@ def test_pulumis_refusal_gets_a_way_out_and_its_output_is_not_repeated(bare):
 
 def test_being_ended_lets_pulumi_finish_tidily(bare):
     folder = bare["cwd"]
-    pulumi_that(folder, "trap 'echo > saved; exit 1' INT\necho $$ > pid\nwhile :; do /bin/sleep 0.05; done")
-    command = [*COMMAND, "destroy", "--stack", "dev"]
-    with subprocess.Popen(command, cwd=folder, env=os.environ | bare["env"], stderr=subprocess.DEVNULL) as process:
+    until_it_is_read = "printf '%200000s' ."  # more than a pipe holds
+    working = "echo $$ > pid; while :; do /bin/sleep 0.05; done"
+    pulumi_that(folder, f"trap 'echo > saved; exit 1' INT; {until_it_is_read}; {working}")
+    with subprocess.Popen(
+        [*COMMAND, "destroy", "--stack", "dev"],
+        cwd=folder,
+        env=os.environ | bare["env"],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),  # as a shell starts a background job
+    ) as process:
         while not ((folder / "pid").exists() and (folder / "pid").read_text()):
             assert process.poll() is None
             time.sleep(0.05)
@@ -74,3 +86,17 @@ def test_being_ended_lets_pulumi_finish_tidily(bare):
     assert process.returncode != 0 and (folder / "saved").exists()
     with pytest.raises(ProcessLookupError):
         os.kill(int((folder / "pid").read_text()), 0)
+
+
+def test_up_passes_limit_and_variables_to_ansible_and_stops_when_it_fails(monkeypatch):
+    calls = []
+
+    def provision(inventory, terminal, *, extra):
+        calls.append((inventory, extra))
+        raise ClusterproofError("the playbook failed")
+
+    monkeypatch.setitem(sys.modules, "clusterproof.mpi.provision", SimpleNamespace(provision=provision))
+    monkeypatch.setitem(sys.modules, "clusterproof.mpi.sources", SimpleNamespace(inventory_of=lambda _, path: path))
+    result = CliRunner().invoke(up.app, ["-i", "hosts.ini", "--limit", "node2", "-e", "a=b c", "-e", "@more.yml"])
+    assert str(result.exception) == "the playbook failed"
+    assert calls == [(Path("hosts.ini"), ["-e", "a=b c", "-e", "@more.yml", "--limit", "node2"])]

@@ -45,19 +45,8 @@ _PROVIDER_REPLACES = {
     "RoleAssignment": ["principalId"],
     "Workspace": ["computeMode"],
 }
-FIXED_IN_A_POOL = [
-    "vmSize",
-    "scaleSetPriority",
-    "scaleSetEvictionPolicy",
-    "spotMaxPrice",
-    "gpuProfile",
-    "maxPods",
-    "osDiskSizeGB",
-    "osDiskType",
-    "osType",
-    "vnetSubnetID",
-    "availabilityZones",
-]
+FIXED_IN_A_POOL = ["vmSize", "gpuProfile", "maxPods", "osType", "osDiskSizeGB", "osDiskType", "availabilityZones"]
+FIXED_IN_A_POOL += ["vnetSubnetID", "scaleSetPriority", "scaleSetEvictionPolicy", "spotMaxPrice"]
 
 
 def _path_keys(kind):
