@@ -26,6 +26,10 @@ HOLDS_DATA = {
     "kubernetes:core/v1:PersistentVolumeClaim",
 }
 
+_PLAIN: dict[str, Any] = {"color": "never", "suppress_progress": True}
+# Providers that sign in to something that the stack itself has made.
+_INNER_PROVIDERS = ("pulumi:providers:kubernetes", "pulumi:providers:databricks")
+
 # What Pulumi says, and the way out.
 _HINTS = {
     "PULUMI_CONFIG_PASSPHRASE": "Export PULUMI_CONFIG_PASSPHRASE, which encrypts this stack's secrets.",
@@ -70,8 +74,7 @@ class Deployment:
 
     def resources(self) -> list[Resource]:
         """The real things in the stack's state: no components and no providers."""
-        with self._explained("read"):
-            entries = (self._stack.export_stack().deployment or {}).get("resources") or []
+        entries = self._state()
         # Nothing that Kubernetes holds can be retained when the cluster itself goes.
         own_cluster = any(entry["type"].endswith(":ManagedCluster") for entry in entries)
         return [
@@ -116,12 +119,23 @@ class Deployment:
 
     def destroy(self, say: Say, *, delete_data: bool) -> None:
         """Protected storage stays in the stack unless `delete_data`, so that the next update takes it up again."""
-        protected = any(resource.protected for resource in self.resources())
+        state = self._state()
+        protected = [entry for entry in state if entry.get("protect")]
+        needed = {entry.get("provider", "").rpartition("::")[0] for entry in protected}
+        inner = [entry["urn"] for entry in state if entry["type"] in _INNER_PROVIDERS and entry["urn"] not in needed]
+        shown: dict[str, Any] = {"on_output": say, "on_error": say, **_PLAIN}
         with self._explained("destroy", shown=True):
             if protected and delete_data:
                 unprotect = ["state", "unprotect", "--all", "--yes", "--stack", self.name]
                 self._stack.workspace.pulumi_command.run(unprotect, self.folder, {})
-            self._stack.destroy(on_output=say, on_error=say, exclude_protected=protected and not delete_data, **_PLAIN)
+            elif protected and inner:
+                # --exclude-protected loses its connection to such a provider: github.com/pulumi/pulumi/issues/14650
+                self._stack.destroy(target=inner, target_dependents=True, **shown)
+            self._stack.destroy(exclude_protected=bool(protected) and not delete_data, **shown)
+
+    def _state(self) -> list[dict[str, Any]]:
+        with self._explained("read"):
+            return (self._stack.export_stack().deployment or {}).get("resources") or []
 
     @contextmanager
     def _explained(self, action: str, *, shown: bool = False) -> Iterator[None]:
@@ -143,6 +157,3 @@ class Deployment:
             # Never standard output, which may hold the stack's secrets.
             reason = text.rpartition("\n stderr: ")[2].strip().removeprefix("error: ")
             raise CouldNotCheck(f"{problem}: {reason}", next(iter(hints), "")) from None
-
-
-_PLAIN: dict[str, Any] = {"color": "never", "suppress_progress": True}

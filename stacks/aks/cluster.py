@@ -64,8 +64,9 @@ class AksCluster(pulumi.ComponentResource):
         )
         self.id, self.name = cluster.id, cluster.name
         # A preview echoes the profile without its URL, so the issuer is unknown for as long as the id is.
-        oidc = cluster.id.apply(lambda _: cluster.oidc_issuer_profile)
-        self.issuer = oidc.apply(lambda profile: profile.issuer_url if profile else "")
+        self.issuer: pulumi.Output[str] = pulumi.Output.all(cluster.oidc_issuer_profile, cluster.id).apply(
+            lambda known: known[0].issuer_url
+        )
         cluster.agent_pool_profiles.apply(lambda pools: self._warn_if_ignored(config.system_pool, pools or []))
         self.kubeconfig = self._kubeconfig(cluster, config)
         self.register_outputs({"id": self.id, "name": self.name, "kubeconfig": self.kubeconfig})
