@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import re
-import shutil
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -94,7 +93,8 @@ class Checkpoints:
                     if not isinstance(reason, _Unfinished):
                         problems.append(f"{name}: {reason}")
                     continue
-                shutil.copytree(scratch, into, dirs_exist_ok=True, copy_function=shutil.copyfile)
+                for file in manifest["files"]:
+                    Folder(scratch).get(file, Path(into, file))
             return Checkpoint(manifest["step"], manifest["metadata"], self.store.path(name))
         if problems:  # starting afresh would soon prune what may yet be rescued
             raise CheckpointError(f"no checkpoint in {self.store.location} can be used ({'; '.join(problems)})")

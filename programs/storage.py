@@ -62,8 +62,14 @@ class Folder(Store):
             if error.errno != errno.ENOENT:
                 raise error
 
-        paths = [Path(folder, name) for folder, _, names in os.walk(root, onerror=complain) for name in names]
-        return {path.relative_to(root).as_posix(): path.stat().st_size for path in sorted(paths) if path.is_file()}
+        sizes, visited = {}, set()
+        for folder, inner, names in os.walk(root, onerror=complain, followlinks=True):
+            visited.add(Path(folder).resolve())
+            inner[:] = [name for name in inner if Path(folder, name).resolve() not in visited]
+            for path in (Path(folder, name) for name in names):
+                if path.is_file() or path.is_symlink():  # a broken link is listed, so that opening it fails aloud
+                    sizes[path.relative_to(root).as_posix()] = path.stat().st_size if path.exists() else 0
+        return dict(sorted(sizes.items()))
 
     def open(self, name: str) -> BinaryIO:
         return Path(self.path(name)).open("rb")

@@ -77,7 +77,9 @@ class SparkTarget:
         if not location:
             raise Skip("no --checkpoint-dir was given, so training saves on an executor's own disk")
         commands = [self._probe("try"), [*self._probe("look"), f"--seconds={5 * self.options.patience}"]]
-        emitted, failed = self._stage(len(self.executors), commands, PROBE_SECONDS, f"the probe of {location}", True)
+        emitted, failed = self._stage(
+            len(self.executors), commands, PROBE_SECONDS, f"the probe of {location}", clean_up=self._probe("clear")
+        )
         if findings := failed or refused(location, of_kind("refusal", emitted)):
             return Outcome("cannot be used", findings)
         probes = of_kind("operations", emitted)
@@ -128,8 +130,11 @@ class SparkTarget:
             command += [f"--data={self.data}", f"--image-feature={options.image_feature}"]
             command += [f"--label-feature={options.label_feature}"]
         commands = [[*command, f"--steps={FIRST_RUN_STEPS}"], command]
-        emitted, failed = self._stage(self.workers, commands, TRAINING_SECONDS, "training", bool(location))
-        if failed:
+        clear = self._probe("clear") if location else []
+        emitted, failed = self._stage(
+            self.workers, commands, TRAINING_SECONDS, "training", clean_up=clear, connect=True
+        )
+        if failed := failed or list(rules.peers_connect(of_kind("unreachable", emitted))):
             return Outcome("did not finish", failed)
         before, after = ([r for r in of_kind("training", emitted) if r["command"] == run] for run in (0, 1))
         if findings := list(training.trained_together(before, self.workers, finished=False)):
@@ -142,10 +147,10 @@ class SparkTarget:
         return ["storage_probe", action, f"--dir={self.options.checkpoint_dir}", f"--token={self.token}"]
 
     def _stage(
-        self, tasks: int, commands: list[list[str]], seconds: float, what: str, clear: bool = False
+        self, tasks: int, commands: list[list[str]], seconds: float, what: str, **more: Any
     ) -> tuple[list[Record], list[Finding]]:
         plan = {"tasks": tasks, "commands": commands, "seconds": seconds * self.options.patience}
-        return self._run(plan | {"clean_up": self._probe("clear") if clear else []}, seconds * len(commands), what)
+        return self._run(plan | more, seconds * len(commands), what)
 
     def _run(self, plan: dict[str, Any], seconds: float, what: str) -> tuple[list[Record], list[Finding]]:
         """A plan's records, and the finding if it did not run to its end."""

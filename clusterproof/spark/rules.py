@@ -76,6 +76,22 @@ def enough_slots(census: Record, workers: int) -> Iterator[Finding]:
         )
 
 
+@rule("workers-never-meet")
+def peers_connect(failures: list[Record]) -> Iterator[Finding]:
+    """A host that is part of every failed connection is the one to blame; otherwise all that took part are named."""
+    if failures:
+        ends = [{failure["host"], failure["peer"]} for failure in failures]
+        lines = [f"{f['host']} cannot connect to {f['peer']} at {f['address']}: {f['error']}" for f in failures]
+        yield Finding(
+            cause="workers-never-meet",
+            hosts=sorted(set.intersection(*ends) or set.union(*ends)),
+            found=lines[0],
+            expected="TCP between all executors, on any port",
+            fix="Allow all traffic between the executors' addresses, in the firewall or the security group.",
+            evidence=lines[1:12],
+        )
+
+
 @rule("strategy-setup", "workers-never-meet", "unknown")
 def programs_finished(emitted: list[Record], what: str) -> Iterator[Finding]:
     exits = [record for record in of_kind("exit", emitted) if record["ending"] != "done"]
@@ -91,8 +107,9 @@ def programs_finished(emitted: list[Record], what: str) -> Iterator[Finding]:
                 cause="workers-never-meet",
                 hosts=hosts_of(late),
                 found="the workers started, and were still waiting for each other at the deadline",
-                expected="TCP between all executors, on any port",
-                fix="Allow all traffic between the executors' addresses, in the firewall or the security group.",
+                expected="workers that join at once, since plain TCP between their executors works",
+                fix="TensorFlow speaks gRPC, which obeys http_proxy and grpc_proxy: put the executors' addresses in "
+                "no_proxy. Check too that all have the same version of TensorFlow.",
                 evidence=excerpt(late[0]["output"]),
             )
         else:

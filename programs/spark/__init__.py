@@ -92,8 +92,9 @@ def train(context: Any, bundle: bytes, workers: int, gpus: int, options: list[st
     if slots < workers:
         raise RuntimeError(f"the barrier stage requires {workers} slots, but only {slots} are available")
     plan = {"tasks": workers, "commands": [["training", "--team=strategy", *options]], "seconds": float("inf")}
-    records = stage(context, bundle, plan)
-    for record in records:
+    for record in stage(context, bundle, {**plan, "connect": True}):
+        if record["kind"] == "unreachable":
+            raise RuntimeError(f"{record['host']} cannot connect to {record['peer']}: {record['error']}")
         if record["kind"] == "exit" and record["code"] and not record["stopped"]:
             raise RuntimeError(f"training ended with {record['code']} on {record['host']}:\n{record['output']}")
         if record["kind"] == "training" and gpus and record["device"] != "GPU":

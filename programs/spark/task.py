@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,11 +54,21 @@ def run(bundle: bytes, plan: dict[str, Any], _partition: object) -> Iterator[dic
         (folder / "programs.pyz").write_bytes(bundle)
         if plan.get("clean_up"):
             stack.callback(_clean_up, folder, plan["clean_up"], environment)
-        # Each port stays bound until its command starts, so that nothing else takes it.
-        holders = [stack.enter_context(socket.create_server(("", 0))) for _ in plan["commands"]]
-        ports = [json.loads(own) for own in context.allGather(json.dumps([h.getsockname()[1] for h in holders]))]
+        # Each port stays bound until its command starts, so that nothing else takes it. The last one is for knocking.
+        holders = [stack.enter_context(socket.create_server(("", 0))) for _ in range(len(plan["commands"]) + 1)]
+        offer = json.dumps([identity["host"], [holder.getsockname()[1] for holder in holders]])
+        names, ports = zip(*map(json.loads, context.allGather(offer)))
+        hosts = [address.rpartition(":")[0] for address in addresses]
+        if plan.get("connect"):  # a strategy would wait for a peer behind a firewall, and say nothing
+            with ThreadPoolExecutor(32) as pool:
+                errors = list(pool.map(knock, hosts, [own[-1] for own in ports]))
+            for name, host, error in zip(names, hosts, errors):
+                if error:
+                    yield {"kind": "unreachable", **identity, "peer": name, "address": host, "error": error}
+            if "blocked" in context.allGather("blocked" if any(errors) else "open"):
+                return
         for index, command in enumerate(plan["commands"]):
-            peers = [f"{address.rpartition(':')[0]}:{own[index]}" for address, own in zip(addresses, ports)]
+            peers = [f"{host}:{own[index]}" for host, own in zip(hosts, ports)]
             team = {"cluster": {"worker": peers}, "task": {"type": "worker", "index": rank}}
             holders[index].close()
             child = _start(folder, command, {**environment, "TF_CONFIG": json.dumps(team)})
@@ -73,6 +84,15 @@ def run(bundle: bytes, plan: dict[str, Any], _partition: object) -> Iterator[dic
                 yield {**record, **identity, "command": index}
             if ending != "done":
                 break
+
+
+def knock(host: str, port: int) -> str:
+    """Why no TCP connection can be made, or "" if one can."""
+    try:
+        socket.create_connection((host.strip("[]"), port), timeout=10).close()
+    except OSError as error:
+        return str(error)
+    return ""
 
 
 def _start(folder: Path, command: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:

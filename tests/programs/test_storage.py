@@ -31,6 +31,15 @@ def test_a_folder_a_file_and_nothing(tmp_path):
     assert list((tmp_path / "a [b]").iterdir()) == []
 
 
+def test_links_are_followed_once_and_a_broken_one_is_not_hidden(tmp_path):
+    for folder in ("data", "elsewhere"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "elsewhere/a").write_text("abc")
+    for name, target in (("linked", "../elsewhere"), ("loop", "."), ("broken", "gone")):
+        (tmp_path / "data" / name).symlink_to(target)
+    assert storage.open_store(tmp_path / "data").files() == {"broken": 0, "linked/a": 3}
+
+
 def test_an_error_carries_no_secret(monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-a-real-key")
     found = storage.failure(OSError(errno.EIO, "GET /x?sv=1&sig=abc%3D failed for not-a-real-key"))

@@ -1,4 +1,4 @@
-from clusterproof.spark.rules import cluster_runs, enough_slots, fit_for_barriers, programs_finished
+from clusterproof.spark.rules import cluster_runs, enough_slots, fit_for_barriers, peers_connect, programs_finished
 from clusterproof.spark.storage_rules import same_data, shared, supports_checkpoints
 from tests.rules.case import Case
 
@@ -41,6 +41,11 @@ def ended(name, ending, *tasks, stage="training", expect=None, says=""):
     return Case(name, programs_finished, emitted, "training", expect=expected, says=says)
 
 
+def blocked(pairs, hosts):
+    failures = [{"host": host, "peer": peer, "address": "10.0.0.9", "error": "timed out"} for host, peer in pairs]
+    return Case(" ".join(pairs), peers_connect, failures, expect=[("workers-never-meet", "fail", hosts)])
+
+
 TOO_LATE = "RuntimeError: Collective ops must be configured at program startup"
 SCALING = {"autoscale": {"min_workers": 1, "max_workers": 4}}
 SHARED_MODE = {"data_security_mode": "USER_ISOLATION"}
@@ -68,6 +73,10 @@ CASES = [
     Case("one apart", shared, "/d", views([0, 2], [1], [0, 2]), expect=[("checkpoint-dir-not-shared", "fail", ["b"])]),
     Case("the same files", same_data, "/d", listings(8, 8)),
     Case("unmounted", same_data, "/d", listings(0, 8, 8), expect=[("path-form-or-access-mode", "fail", ["a"])]),
+    Case("all connect", peers_connect, []),
+    blocked(["ab", "cb"], ["b"]),
+    blocked(["ab", "ba"], BOTH),
+    blocked(["ab", "bc", "ca"], ["a", "b", "c"]),
     ended("all well", "done", (0, ""), (0, "")),
     ended("an op came first", "failed", (None, ""), (1, TOO_LATE), expect=("strategy-setup", ["b"])),
     ended("one is killed", "failed", (1, "UnavailableError"), (-9, ""), expect=("unknown", ["b"]), says="status -9"),

@@ -1,6 +1,7 @@
 """Each fault is injected on real executors, and validation must name it."""
 
 import gzip
+import subprocess
 
 import pytest
 
@@ -93,3 +94,14 @@ def test_a_start_up_hook_uses_tensorflow_before_the_strategy(lab, validate, scor
         report = validate()
     scorecard.record("strategy-setup", report, hosts=["worker2"], form="an op in a start-up hook")
     assert not lab.programs()
+
+
+def test_a_firewall_between_the_executors(validate, scorecard):
+    # Only the tasks' own listeners are bound to every address, so Spark itself is not affected.
+    rules = "table ip lab { chain input { type filter hook input priority 0; socket wildcard 1 reject; }; }"
+    subprocess.run(["nft", rules], check=True)  # in the lab's network namespace, as this whole test is
+    try:
+        report = validate()
+    finally:
+        subprocess.run(["nft", "delete table ip lab"], check=True)
+    scorecard.record("workers-never-meet", report, hosts=HOSTS, form="a rejecting firewall")

@@ -59,7 +59,7 @@ class Sandbox:
 
     def start_stores(self, weed, azurite):
         # SeaweedFS keeps sockets in /tmp, so it gets a /tmp of its own.
-        options = "-dir=/tmp -ip=127.0.0.1 -master.telemetry=false -admin.ui=false -webdav=false -s3.port.iceberg=0"
+        options = "-dir=/tmp -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -admin.ui=false -webdav=false"
         script = f'cd "$0" && mount -t tmpfs none /tmp && exec ./weed mini {options} -s3.port={S3_PORT}'
         self.start("s3", "unshare", "--mount", "sh", "-c", script, weed.parent)
         options = ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"]
