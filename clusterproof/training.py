@@ -36,6 +36,8 @@ def judge(emitted: list[Record], size: int, gpu: bool | Collection[str] = False)
     if chief.get("first_step"):
         summary += f", resumed at step {chief['first_step']}"
     metrics = {key: chief[key] for key in _METRICS if key in chief}
+    if "step_spread" in chief:
+        metrics["spread"] = round(chief["step_spread"], 3)
     metrics |= {
         "workers": len(workers),
         "hosts": hosts,

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from clusterproof import training
@@ -122,13 +123,11 @@ class SparkTarget:
                 f"{lacking[0]['interpreter']} has no TensorFlow on {listing(rules.hosts_of(lacking))}.",
                 "Install it, or name another Python with --python; on Databricks, use the ML runtime 17.3 LTS.",
             )
-        options, location = self.options, self.options.checkpoint_dir
+        location = self.options.checkpoint_dir
         # A folder of this validation's own: earlier runs cannot spoil it, and nothing of the user's is ever pruned.
         folder = f"{location.rstrip('/')}/{scratch_name(self.token)}" if location else "checkpoints"
-        command = ["training", "--team=strategy", f"--checkpoint-dir={folder}"]
-        if self.data:
-            command += [f"--data={self.data}", f"--image-feature={options.image_feature}"]
-            command += [f"--label-feature={options.label_feature}"]
+        own = replace(self.options, data=self.data, checkpoint_dir=folder)
+        command = ["training", "--team=strategy", *own.training_arguments()]
         commands = [[*command, f"--steps={FIRST_RUN_STEPS}"], command]
         clear = self._probe("clear") if location else []
         emitted, failed = self._stage(

@@ -75,12 +75,19 @@ def train(settings: Namespace) -> None:
         accuracy=accuracy(scores, held_out),
         # The first step traces the graph.
         steps_per_second=len(step_seconds[1:]) / (sum(step_seconds[1:]) or 1),
+        step_spread=spread(step_seconds[1:]),
         losses=losses if team.rank == 0 else [],
         reference_losses=alone(start, training, schedule, min(EARLY_STEPS, len(losses))) if team.rank == 0 else [],
         **own_data,
     )
     # No worker may leave while another still needs its end of the connection.
     team.summed(tf.identity)(np.ones(1, np.float32))
+
+
+def spread(seconds: list[float]) -> float:
+    """The interquartile range over the median: how noisy the timing was."""
+    low, median, high = np.percentile(seconds or [1.0], [25, 50, 75])
+    return float((high - low) / median)
 
 
 def accuracy(scores: Any, held_out: Examples) -> float:

@@ -159,3 +159,20 @@ def test_a_new_stacks_volume_may_be_empty_unless_it_was_asked_for(service, monke
     outputs |= {"gpusPerWorker": 1, "dataPath": "/Volumes/c/s/data", "checkpointPath": "/Volumes/c/s/checkpoints"}
     report = prove(from_stack(outputs, Options(data=data)), Terminal(), only=["spark.data"])
     assert statuses(report.model_dump())["spark.data"] == status
+
+
+def test_training_saves_in_a_folder_of_its_own_and_clears_only_that(service):
+    plans = []
+    ready = [record | {"tensorflow": "yes"} for record in HEALTHY]
+    service.execute = lambda _, parameters: (plans.append(json.loads(parameters[1])), (logs(ready), ""))[1]
+    target = from_profile("lab", Options(data="s3://b/d", label_feature="y", checkpoint_dir="/Volumes/c/s/v/"))
+    try:
+        target.check_cluster(), target.check_executors()
+        assert target.check_training().findings, "no worker reported"
+    finally:
+        target.close()
+    first, second = plans[-1]["commands"]
+    assert first == [*second, "--steps=150"]
+    assert {"--data=s3://b/d", "--label-feature=y"} < set(second)
+    assert f"--checkpoint-dir=/Volumes/c/s/v/clusterproof-validation-{target.token}" in second
+    assert f"--token={target.token}" in plans[-1]["clean_up"]
