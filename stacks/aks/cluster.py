@@ -64,9 +64,8 @@ class AksCluster(pulumi.ComponentResource):
         )
         self.id, self.name = cluster.id, cluster.name
         # A preview echoes the profile without its URL, so the issuer is unknown for as long as the id is.
-        self.issuer: pulumi.Output[str] = pulumi.Output.all(cluster.oidc_issuer_profile, cluster.id).apply(
-            lambda known: known[0].issuer_url
-        )
+        url: pulumi.Output[str] = cluster.oidc_issuer_profile.apply(lambda oidc: oidc.issuer_url if oidc else "")
+        self.issuer: pulumi.Output[str] = pulumi.Output.all(url, cluster.id).apply(lambda known: str(known[0]))
         cluster.agent_pool_profiles.apply(lambda pools: self._warn_if_ignored(config.system_pool, pools or []))
         self.kubeconfig = self._kubeconfig(cluster, config)
         self.register_outputs({"id": self.id, "name": self.name, "kubeconfig": self.kubeconfig})
