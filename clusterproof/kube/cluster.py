@@ -84,7 +84,10 @@ class Cluster:
                 scene.nodes, scene.plugins = nodes, daemons and list(filter(_is_device_plugin, daemons))
         for scene in scenes:
             if failed := objects.failed_container(scene.pod):
-                scene.log = self.api.log(scene.pod, failed["name"], previous="running" in failed["state"])
+                # One that was down may have restarted since, so its last words are in either log.
+                runs = [True] if "running" in failed["state"] else [True, False]
+                log = "".join(self.api.log(scene.pod, failed["name"], previous=previous) for previous in runs)
+                scene.log = objects.without_records(log)
         return scenes
 
     def run_in(self, pod: Object, container: str, *program: str, seconds: float = 60) -> tuple[list[Record], str]:

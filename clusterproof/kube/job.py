@@ -8,7 +8,7 @@ from typing import Any
 
 from clusterproof.bundle import bundle
 from clusterproof.kube import objects
-from clusterproof.kube.api import path
+from clusterproof.kube.api import Refused, path
 from clusterproof.kube.cluster import POLL_SECONDS, Cluster
 from clusterproof.kube.notebook import Notebook
 from clusterproof.kube.objects import GPU, Object, Scene
@@ -35,11 +35,16 @@ class Job:
     like: Notebook | None = None  # the pods run where it may, and as who it is
     with_volumes: bool = False  # whether they mount its volume claims too
     lifetime: float = 3600
+    refused: bool = False  # then there is nothing to remove
     name: str = field(default_factory=lambda: f"clusterproof-{secrets.token_hex(4)}")
 
     def create(self, *program: str) -> None:
         api, namespace = self.cluster.api, self.cluster.namespace
-        job = api.create("jobs", namespace, self.manifest(*program))
+        try:
+            job = api.create("jobs", namespace, self.manifest(*program))
+        except Refused as refusal:
+            self.refused = refusal.status < 500
+            raise
         # Owned by a Job that expires, these go even if this process is killed.
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": self.name, "uid": job["metadata"]["uid"]}
         metadata = {"name": self.name, "labels": {LABEL: self.name}, "ownerReferences": [owner]}
@@ -53,7 +58,7 @@ class Job:
         """Returns once the pods have gone, so that their GPUs are free."""
         api, namespace = self.cluster.api, self.cluster.namespace
         deadline = time.monotonic() + 30
-        if not api.delete("jobs", namespace, self.name, propagationPolicy="Foreground"):
+        if self.refused or not api.delete("jobs", namespace, self.name, propagationPolicy="Foreground"):
             return
         api.delete("services", namespace, self.name)
         api.delete("configmaps", namespace, self.name)

@@ -9,7 +9,6 @@ from clusterproof.errors import CouldNotCheck
 from clusterproof.kube import objects
 from clusterproof.kube.cluster import POLL_SECONDS, Cluster
 from clusterproof.kube.objects import Object, name, quoted
-from clusterproof.programs import MARKER
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def find_server(cluster: Cluster, notebook: Notebook, *, measure: bool = False) 
     program = ["pod.notebook", "--measure"] if measure else ["pod.notebook"]
     while time.monotonic() < deadline:
         emitted, output = cluster.run_in(notebook.pod, notebook.container["name"], *program)
-        rest = "\n".join(line for line in output.splitlines() if MARKER not in line)  # a record holds the token
+        rest = objects.without_records(output)  # one holds the token
         if not of_kind("done", emitted):
             reason = " ".join(quoted(rest)[-2:]) or "it gave no answer"
             raise CouldNotCheck(f"cannot run {cluster.python} in pod {name(notebook.pod)}: {reason}.")

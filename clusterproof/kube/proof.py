@@ -24,6 +24,7 @@ class Proof:
     # Filled in as the checks run.
     version: str = ""
     nodes: list[Object] = field(default_factory=list)
+    has_seen_pods: bool = False
     notebook: Notebook | None = None
     server: Server | None = None
     jupyter: Jupyter | None = None
@@ -47,6 +48,8 @@ class Proof:
         return int(any(objects.allocatable_gpus(node) or objects.looks_like_gpu_node(node) for node in self.nodes))
 
     def running_notebook(self) -> Notebook:
+        if not self.has_seen_pods:
+            raise Skip("needs kube.workloads")
         if not self.notebook:
             raise Skip(f"no Jupyter pod in namespace {self.cluster.namespace}")
         if not objects.is_ready(self.notebook.pod):

@@ -68,9 +68,6 @@ def deploy(
     }
     if gpu_capacity is not None:
         outputs["gpuCapacity"] = gpu_capacity
-    if share is None:
-        kept = [f"namespace/{settings.namespace}"] * settings.create_namespace
-        outputs["kept"] = kept + ["persistentvolumeclaim/data"] * settings.storage.keep
     return outputs
 
 

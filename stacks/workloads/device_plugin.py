@@ -28,6 +28,14 @@ class DevicePlugin(pulumi.ComponentResource):
             "security_context": {"allow_privilege_escalation": False, "capabilities": {"drop": ["ALL"]}},
             "volume_mounts": [{"name": "sockets", "mount_path": SOCKETS}],
         }
+        pod: k8s.core.v1.PodSpecArgsDict = {
+            "priority_class_name": "system-node-critical",
+            "automount_service_account_token": False,
+            "tolerations": placement.tolerated(),
+            "node_selector": placement.node_selector,
+            "containers": [container],
+            "volumes": [{"name": "sockets", "host_path": {"path": SOCKETS}}],
+        }
         k8s.apps.v1.DaemonSet(
             name,
             metadata={
@@ -37,17 +45,7 @@ class DevicePlugin(pulumi.ComponentResource):
             },
             spec={
                 "selector": {"match_labels": labels},
-                "template": {
-                    "metadata": {"labels": labels},
-                    "spec": {
-                        "priority_class_name": "system-node-critical",
-                        "automount_service_account_token": False,
-                        "tolerations": placement.tolerated(),
-                        "node_selector": placement.node_selector,
-                        "containers": [container],
-                        "volumes": [{"name": "sockets", "host_path": {"path": SOCKETS}}],
-                    },
-                },
+                "template": {"metadata": {"labels": labels}, "spec": pod},
             },
             opts=child,
         )

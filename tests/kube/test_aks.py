@@ -26,6 +26,8 @@ def gpu_node(lab):
     driver = {"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": "file.csi.azure.com"}}
     lab.apply(driver | {"spec": {"attachRequired": False}})
     yield
+    for namespace in (NAMESPACE, PLUGINS):  # after a failure, so that the next tests find the GPU free
+        lab.kubectl("delete", "deployments,daemonsets", "--all", "-n", namespace)
     lab.kubectl("label", "node", NODE, f"{GPU_LABEL}-")
     lab.kubectl("patch", "node", NODE, "-p", '{"spec": {"taints": null}}')
 

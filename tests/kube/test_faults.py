@@ -231,6 +231,7 @@ def test_a_user_with_rights_in_one_namespace(lab, site, tmp_path):
     kubeconfig.write_text(yaml.safe_dump(config))
     report = site.validate(kubeconfig=kubeconfig)
     assert (report["verdict"], report["findings"]) == ("inconclusive", [])
+    assert statuses(report)["kube.workloads"] == "error"
     site.kubectl("create", "rolebinding", "edit", "--clusterrole=edit", f"--serviceaccount={site.name}:default")
     assert site.validate("kube.tensorflow", flags=[f"--image={IMAGE}"], kubeconfig=kubeconfig)["verdict"] == "pass"
 

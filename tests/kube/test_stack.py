@@ -118,20 +118,28 @@ def test_an_untrusted_certificate_proves_nothing(stack):
     assert metrics(report, "jupyter.routes")["routes"] == ["NodePort 30888"]
 
 
-def test_an_update_gets_the_only_gpu_and_keeps_the_token(lab, stack):
+def test_an_update_gets_the_only_gpu_and_keeps_the_token_until_it_is_deleted(lab, stack):
+    def in_new_pod(*command):
+        assert stack.validate("--only", "kube.workloads")["verdict"] == "pass"
+        return lab.kubectl("exec", "-n", NAMESPACE, "deployment/notebook", "--", *command).stdout.strip()
+
+    lab.advertise_gpus(1)
     stack.configure(jupyter=JUPYTER | {"gpus": 1, "shm": "1Gi"})
     stack.up()
-    (pod,) = lab.get("pods", "-n", NAMESPACE)["items"]
-    assert {"medium": "Memory", "sizeLimit": "1Gi"} in [volume.get("emptyDir") for volume in pod["spec"]["volumes"]]
-    in_pod = lab.kubectl("exec", "-n", NAMESPACE, "deployment/notebook", "--", "printenv", "JUPYTER_TOKEN").stdout
-    assert in_pod.strip() == stack.outputs()["jupyterToken"] == stack.token
+    assert "1.0G" in in_new_pod("df", "-h", "/dev/shm")
+    assert in_new_pod("printenv", "JUPYTER_TOKEN") == stack.outputs()["jupyterToken"] == stack.token
+
+    lab.kubectl("delete", "secret", "notebook", "-n", NAMESPACE)
+    stack.up("--refresh")
+    assert in_new_pod("printenv", "JUPYTER_TOKEN") == stack.outputs()["jupyterToken"] != stack.token
 
 
 def test_destroy_leaves_only_what_it_says_and_up_finds_it_again(lab, stack):
     lab.kubectl("exec", "-n", NAMESPACE, "deployment/notebook", "--", "touch", "/tf/notebooks/thesis.ipynb")
     lab.kubectl("delete", "secret", "web", "-n", NAMESPACE, "--ignore-not-found")
-    assert stack.outputs()["kept"] == [f"namespace/{NAMESPACE}", "persistentvolumeclaim/data"]
-    assert stack.destroy().count("Kept the") == 2
+    kept = sorted(line for line in stack.destroy().splitlines() if line.startswith("Kept"))
+    assert kept == [f"Kept the namespace {NAMESPACE}", f"Kept the persistent volume claim {NAMESPACE}/data"]
+    until(lambda: not lab.names("pods", NAMESPACE), "the notebook's pod to end")
     of_every_namespace = ["configmap/kube-root-ca.crt", "serviceaccount/default"]
     assert lab.names(KINDS, NAMESPACE) == sorted([*of_every_namespace, "persistentvolumeclaim/data"])
 
@@ -140,4 +148,4 @@ def test_destroy_leaves_only_what_it_says_and_up_finds_it_again(lab, stack):
     assert "thesis" in lab.kubectl("exec", "-n", NAMESPACE, "deployment/notebook", "--", "ls", "/tf/notebooks").stdout
     assert [service["spec"]["type"] for service in lab.get("services", "-n", NAMESPACE)["items"]] == ["ClusterIP"]
     stack.destroy()
-    assert lab.names(KINDS, NAMESPACE) == of_every_namespace
+    until(lambda: lab.names(KINDS, NAMESPACE) == of_every_namespace, "an empty namespace")

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from clusterproof.kube.objects import Scene
-from clusterproof.kube.rules.pods import LONGEST_WAIT, diagnose, merged, waiting_for
+from clusterproof.kube.rules.pods import LONGEST_WAIT, diagnose, is_between_pods, merged, waiting_for
 from tests.kube.samples import crashed, event, node, pending, running, waiting
 
 NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)
@@ -32,6 +32,20 @@ NO_MOUNT = event("FailedMount", kind="Warning")
 def test_how_long_a_pod_is_waited_for(scene, autoscaler, seconds):
     wait = waiting_for(scene, autoscaler, NOW)
     assert (wait and wait.seconds) == seconds
+
+
+@pytest.mark.parametrize(
+    ("replicas", "status", "between"),
+    [
+        (1, {"observedGeneration": 2, "updatedReplicas": 1}, False),
+        (1, {"observedGeneration": 1, "updatedReplicas": 1}, True),
+        (1, {"observedGeneration": 2}, True),
+        (0, {"observedGeneration": 2}, False),
+        (1, {"observedGeneration": 2, "conditions": [{"type": "ReplicaFailure"}]}, False),
+    ],
+)
+def test_an_update_is_waited_for_until_its_pod_exists(replicas, status, between):
+    assert is_between_pods({"metadata": {"generation": 2}, "spec": {"replicas": replicas}, "status": status}) == between
 
 
 def test_one_fault_that_stops_many_pods_is_one_finding():

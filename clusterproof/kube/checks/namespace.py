@@ -1,14 +1,17 @@
 """The API server, and what already runs in the namespace."""
 
+import time
+
 from clusterproof.bundle import Record, of_kind
 from clusterproof.engine import Outcome, Skip, in_background
 from clusterproof.errors import BadInput, CouldNotCheck, suggest
 from clusterproof.kube import objects
+from clusterproof.kube.cluster import POLL_SECONDS, Cluster
 from clusterproof.kube.job import LABEL
 from clusterproof.kube.notebook import find_notebook
 from clusterproof.kube.objects import Object, Scene, name, quoted
 from clusterproof.kube.proof import Proof
-from clusterproof.kube.rules.pods import diagnose, makes_its_pods, merged
+from clusterproof.kube.rules.pods import diagnose, is_between_pods, makes_its_pods, merged
 from clusterproof.kube.rules.tensorflow import workers_meet
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted
@@ -16,6 +19,7 @@ from clusterproof.rules import unknown
 
 # A Job's failed pods can be many, and alike.
 MOST_PAST_FAILURES = 5
+ROLLOUT_SECONDS = 90
 
 
 def api_answers(proof: Proof) -> Outcome:
@@ -37,10 +41,11 @@ def api_answers(proof: Proof) -> Outcome:
 
 def pods_run(proof: Proof) -> Outcome:
     cluster = proof.cluster
+    deployments = _deployments(cluster)
     pods, stuck = cluster.settle(lambda pod: LABEL not in objects.labels(pod))
-    proof.notebook = find_notebook(pods)
+    proof.has_seen_pods, proof.notebook = True, find_notebook(pods)
     findings = [finding for scene in stuck for finding in diagnose(scene)] + _past_failures(proof, pods)
-    for deployment in cluster.api.visible("deployments", cluster.namespace) or []:
+    for deployment in deployments:
         findings += makes_its_pods(deployment, [])
     if proof.stack is not None and not proof.notebook and not findings:
         findings.append(unknown(f"namespace {cluster.namespace} has no Jupyter pod", "the stack's notebook"))
@@ -48,6 +53,16 @@ def pods_run(proof: Proof) -> Outcome:
     live = [pod for pod in pods if not objects.is_over(pod)]
     summary = f"{sum(map(objects.is_ready, live))} of {counted(len(live), 'pod')} ready" if live else "no pods yet"
     return proof.failed(summary, merged(findings))
+
+
+def _deployments(cluster: Cluster) -> list[Object]:
+    """Once each has its new pods. `pulumi up` can return while an update is still stopping the old one."""
+    deadline = time.monotonic() + ROLLOUT_SECONDS * cluster.patience
+    while True:
+        deployments = cluster.api.visible("deployments", cluster.namespace) or []
+        if not any(map(is_between_pods, deployments)) or time.monotonic() > deadline:
+            return deployments
+        time.sleep(POLL_SECONDS)
 
 
 def _past_failures(proof: Proof, pods: list[Object]) -> list[Finding]:

@@ -8,6 +8,7 @@ from functools import partial
 from clusterproof.engine import Outcome, Skip
 from clusterproof.errors import CouldNotCheck
 from clusterproof.kube import objects
+from clusterproof.kube.api import Refused
 from clusterproof.kube.cluster import POLL_SECONDS
 from clusterproof.kube.jupyter import Jupyter
 from clusterproof.kube.notebook import Notebook, find_server
@@ -29,8 +30,9 @@ def is_fit(proof: Proof) -> Outcome:
     pod = notebook.pod
     try:
         proof.server = find_server(proof.cluster, notebook, measure=True)
-    except CouldNotCheck:
-        if not (crash := _crash(proof, notebook)):
+    except CouldNotCheck as error:
+        forbidden = isinstance(error, Refused) and error.status == 403
+        if forbidden or not (crash := _crash(proof, notebook)):
             raise
         return proof.failed("the notebook stopped", crash)
     if not proof.server:
@@ -45,11 +47,14 @@ def is_fit(proof: Proof) -> Outcome:
 
 def _crash(proof: Proof, notebook: Notebook) -> list[Finding]:
     """Why a notebook that seemed ready, having no probes, is so no longer."""
-    time.sleep(3 * POLL_SECONDS)  # the kubelet reports an exit a moment later
-    pods, stuck = proof.cluster.settle(lambda pod: name(pod) == name(notebook.pod))
-    if pods:
-        proof.notebook = Notebook(pods[0], notebook.container)
-    return [finding for scene in stuck for finding in diagnose(scene)]
+    deadline = time.monotonic() + 15 * proof.cluster.patience  # the kubelet reports an exit a little later
+    while time.monotonic() < deadline:
+        _, stuck = proof.cluster.settle(lambda pod: name(pod) == name(notebook.pod))
+        for scene in stuck:
+            proof.notebook = Notebook(scene.pod, notebook.container)
+            return diagnose(scene)
+        time.sleep(POLL_SECONDS)
+    return []
 
 
 def runs_a_cell_directly(proof: Proof) -> Outcome:

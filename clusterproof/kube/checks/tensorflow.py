@@ -1,7 +1,6 @@
 """A pod with a GPU, a convolution on it, and training on several."""
 
 import time
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from clusterproof import training
@@ -74,7 +73,7 @@ def pods_train(proof: Proof) -> Outcome:
     gpus, note = training_gpus(proof, workers, others or [])
     job = _job(proof, workers, gpus)
     job.with_volumes = needs_volumes(proof)
-    proof.launch(job, "pod.worker", job.name, str(workers), *_settings(proof))
+    proof.launch(job, "pod.worker", job.name, str(workers), *proof.options.training_arguments())
     _, findings = job.start()
     if findings:
         return proof.failed("not all pods started", findings)
@@ -113,16 +112,6 @@ def needs_volumes(proof: Proof) -> bool:
         )
         raise BadInput(f"--checkpoint-dir {local['--checkpoint-dir']} is on no volume of the pods", hint)
     return bool(on_volume)
-
-
-def _settings(proof: Proof) -> Iterator[str]:
-    options = proof.options
-    if options.data:
-        yield f"--data={options.data}"
-        yield f"--image-feature={options.image_feature}"
-        yield f"--label-feature={options.label_feature}"
-    if options.checkpoint_dir:
-        yield f"--checkpoint-dir={options.checkpoint_dir}"
 
 
 def _follow(job: Job) -> tuple[list[Record], list[Finding]]:

@@ -83,7 +83,7 @@ def has_memory(seen: Record, pod: Object) -> Iterator[Finding]:
     memory = seen["memory"]
     if memory["oom_kills"]:
         limit = f"{memory['limit'] // MEBIBYTE}Mi" if memory["limit"] else "what the node had"
-        victim = f"{counted(memory['oom_kills'], 'time')} since it started, a process in pod {name(pod)}"
+        victim = f"a process in pod {name(pod)} ({counted(memory['oom_kills'], 'kill')} so far)"
         yield out_of_memory(pod, victim, limit, "warn")
 
 

@@ -62,6 +62,14 @@ def _waiting_for_a_node(scene: Scene, autoscaler: bool) -> Wait:
     return Wait("the autoscaler", 90) if autoscaler else Wait("nothing", 3)
 
 
+def is_between_pods(deployment: Object) -> bool:
+    """Whether it has yet to make a pod from its latest template."""
+    spec, status = deployment["spec"], deployment["status"]
+    if spec.get("paused") or not spec["replicas"] or objects.condition(deployment, "ReplicaFailure"):
+        return False
+    return status.get("observedGeneration", 0) < deployment["metadata"]["generation"] or "updatedReplicas" not in status
+
+
 def diagnose(scene: Scene) -> list[Finding]:
     """The one finding that best explains the pod."""
     for explanation in (names_its_fault, can_roll_out, has_a_node, containers_run):

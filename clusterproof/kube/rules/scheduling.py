@@ -1,5 +1,6 @@
 """Why a pod has no node."""
 
+import re
 from collections.abc import Iterator
 
 from clusterproof.kube import objects
@@ -10,11 +11,12 @@ from clusterproof.rules import rule
 
 # Kubernetes and autoscalers set these on nodes that are down, leaving or not meant for work. None is to be tolerated.
 _SYSTEM_TAINTS = ("node.kubernetes.io/", "node-role.kubernetes.io/", "CriticalAddonsOnly", "ToBeDeleted")
+_AFTERTHOUGHTS = re.compile(r" (no new claims to deallocate|preemption:).*")
 
 
 def reasons(scene: Scene) -> list[str]:
     """What the scheduler and the autoscaler last said."""
-    scheduler = objects.condition(scene.pod, "PodScheduled").get("message", "").partition(" preemption:")[0]
+    scheduler = _AFTERTHOUGHTS.sub("", objects.condition(scene.pod, "PodScheduled").get("message", ""))
     return list(filter(None, [scheduler, *scene.said("FailedScaleUp")[-1:], *scene.said("NotTriggerScaleUp")[-1:]]))
 
 
