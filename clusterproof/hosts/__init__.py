@@ -1,0 +1,16 @@
+"""Host lists as people write them: machinefiles of every dialect, and Ansible inventories."""
+
+from pathlib import Path
+
+from clusterproof.hosts.inventory import looks_like_inventory, read_inventory
+from clusterproof.hosts.machinefile import parse_machinefile
+from clusterproof.hosts.model import HostList
+from clusterproof.textfile import read_bytes
+
+
+def read_hosts(path: Path) -> HostList:
+    """Read any kind of host list. The content tells the kind; the file's name does not."""
+    if path.is_dir():
+        return read_inventory(path, any_group=True)
+    raw = read_bytes(path)
+    return read_inventory(path, any_group=True) if looks_like_inventory(raw) else parse_machinefile(raw, str(path))

@@ -1,0 +1,196 @@
+"""Ansible inventories, read by Ansible itself."""
+
+import json
+import math
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from clusterproof import ansible
+from clusterproof.errors import BadInput, CouldNotCheck, suggest
+from clusterproof.hosts import ranges
+from clusterproof.hosts.model import MOST_HOSTS, PLAIN_NAME, Host, HostList
+from clusterproof.textfile import decode, read_bytes
+
+GROUP = "mpi"
+DEADLINE = 120
+# Each field of ours, with the variables that set it, the strongest first.
+_VARIABLES = {
+    "ssh_host": ("ansible_ssh_host", "ansible_host"),
+    "ssh_port": ("ansible_ssh_port", "ansible_port"),
+    "ssh_user": ("ansible_ssh_user", "ansible_user"),
+    "key": ("ansible_ssh_private_key_file", "ansible_private_key_file"),
+    "password": ("ansible_ssh_password", "ansible_ssh_pass", "ansible_password"),
+    "sudo_password": ("ansible_sudo_pass", "ansible_become_pass", "ansible_become_password"),
+    "common_args": ("ansible_ssh_common_args",),
+    "extra_args": ("ansible_ssh_extra_args",),
+    "connection": ("ansible_connection",),
+    **{
+        name: (f"mpi_{name}",)
+        for name in ("slots", "gpus", "address", "user", "head", "share", "share_exists", "nfs_server")
+    },
+}
+_WANTED = [name for names in _VARIABLES.values() for name in names]
+_YAML = re.compile(r"(?m)\A\s*\{|^---|^\s*(hosts|children|plugin)\s*:")
+_INI = re.compile(r"(?m)^\s*\[\s*[A-Za-z_][\w :.-]*\]|^[^#;\n]*\b(ansible|mpi)_\w+\s*=")
+
+
+def looks_like_inventory(raw: bytes) -> bool:
+    text = decode(raw)
+    return bool(_YAML.search(text) or _INI.search(text) or text.startswith("#!"))
+
+
+@contextmanager
+def readable_by_ansible(path: Path) -> Iterator[Path]:
+    """`path`, or where Ansible would refuse its encoding or its name, a clean copy among links to its neighbours."""
+    raw = b"#!" if path.is_dir() else read_bytes(path)
+    if raw.startswith(b"#!") and os.access(path, os.X_OK):
+        yield path.absolute()
+        return
+    text = decode(raw).replace("\u00a0", " ")
+    _refuse_huge_ranges(text, path)
+    suffixes = (".yml", ".yaml", ".json") if _YAML.search(text) else (".ini", "")
+    if text.encode() == raw and path.suffix in suffixes and path.is_file():
+        yield path.absolute()
+        return
+    with tempfile.TemporaryDirectory(prefix="clusterproof-") as folder:
+        copy = Path(folder, path.stem + suffixes[0])
+        copy.write_text(text, encoding="utf-8")
+        for neighbour in path.absolute().parent.iterdir():
+            if neighbour.name != copy.name:
+                Path(folder, neighbour.name).symlink_to(neighbour)
+        yield copy
+
+
+def read_inventory(path: Path, *, any_group: bool = False) -> HostList:
+    """The group `mpi`, head first. With `any_group`, an inventory without that group gives all its hosts."""
+    with readable_by_ansible(path) as readable:
+        listing = _list(readable, path)
+        groups = [name for name in listing if name not in ("_meta", "all", "ungrouped")]
+        names = _members(listing, GROUP if GROUP in groups or not any_group else "all")
+        if not names:
+            others = f" Its groups are: {', '.join(groups)}." if set(groups) - {GROUP} else ""
+            raise BadInput(f"{path} lists no host in a group named mpi", f"Put the hosts under [mpi].{others}")
+        known = listing["_meta"]["hostvars"]
+        variables = {name: {k: v for k, v in known.get(name, {}).items() if k in _WANTED} for name in names}
+        if re.search(r"\{\{|\{%|__ansible_vault", json.dumps(variables)):
+            variables = _evaluate(readable, path, variables)
+    values = {name: _fields(variables[name]) for name in names}
+    head = values[names[0]].get("head", names[0])
+    if head not in values:
+        raise BadInput(f"{path}: mpi_head is {head}, which is not in the group mpi", suggest(str(head), names))
+    hosts = [_host(name, values[name], path) for name in sorted(names, key=lambda name: name != head)]
+    settings = {key: value for key, value in values[head].items() if key in ("share", "share_exists", "nfs_server")}
+    return HostList(hosts, str(path), "Ansible", settings=settings)
+
+
+def _refuse_huge_ranges(text: str, path: Path) -> None:
+    total = 0
+    for number, line in enumerate(text.split("\n"), 1):
+        pattern = next(iter(line.partition("#")[0].split()), "")
+        spans = re.findall(r"\[(\d*):(\d+)(?::([1-9]\d*))?\]|\[[a-zA-Z]:[a-zA-Z]", pattern)
+        if spans and ranges.BRACKETS.search(pattern) and not pattern.startswith(";"):
+            total += math.prod((int(b) - int(a or 0)) // int(step or 1) + 1 if b else 26 for a, b, step in spans)
+        if total > MOST_HOSTS:
+            raise BadInput(f"{path}, line {number}: that makes {total:,} hosts, and at most {MOST_HOSTS:,} are taken")
+
+
+def _list(readable: Path, path: Path) -> dict[str, Any]:
+    command = ["ansible-inventory", "--list", "--inventory", str(readable)]
+    env = ansible.environment()
+    if readable.is_file() and not os.access(readable, os.X_OK):  # so that only the right plugin gives its reason
+        env["ANSIBLE_INVENTORY_ENABLED"] = "ini" if readable.suffix in (".ini", "") else "auto,yaml"
+    try:
+        result = subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=DEADLINE
+        )
+    except subprocess.TimeoutExpired:
+        raise CouldNotCheck(f"Ansible did not read {path} within {DEADLINE} s") from None
+    if result.returncode:
+        # Ansible goes on to quote the lines around the mistake, which may hold a password.
+        reasons = re.findall(
+            r"(?m)^\[(?:WARNING|ERROR)\]: (?:Failed to parse inventory with '\w+' plugin: )?(.*)", result.stderr
+        )
+        reasons = [reason for reason in reasons if "no root 'plugin' key" not in reason]
+        line = "".join(f", line {number}" for number in re.findall(r"(?m)^Origin: .*?:(\d+)", result.stderr)[:1])
+        reason = next(iter(reasons), result.stderr.strip()[-300:]).replace(str(readable), str(path))
+        raise BadInput(f"{path}{line}: {reason}", "Ansible cannot read this inventory; mend that and run again.")
+    listing: dict[str, Any] = json.loads(result.stdout)
+    return listing
+
+
+def _members(listing: dict[str, Any], group: str) -> list[str]:
+    """In Ansible's order: a group's own hosts, then its children's, level by level."""
+    groups = [group]
+    for name in groups:
+        groups += [child for child in listing.get(name, {}).get("children", []) if child not in groups]
+    return list(dict.fromkeys(_plain(host) for name in groups for host in listing.get(name, {}).get("hosts", [])))
+
+
+def _evaluate(readable: Path, path: Path, variables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Have Ansible fill in templates and open vault values, which a listing leaves as they are."""
+    results: dict[str, Any] = {}
+
+    def keep(event: ansible.Event) -> None:
+        if event["event"] in ("runner_on_ok", "runner_on_failed"):
+            results[event["event_data"]["host"]] = event["event_data"]["res"]["msg"]
+
+    template = f"{{{{ dict({_WANTED} | zip(query('vars', *{_WANTED}, default=none))) }}}}"
+    pattern, arguments = ",".join(variables), json.dumps({"msg": template})
+    ansible.run(keep, DEADLINE, inventory=str(readable), host_pattern=pattern, module="debug", module_args=arguments)
+    for name in variables:
+        if not isinstance(results.get(name), dict):
+            hint = "Define what it uses. For a vault, set ANSIBLE_VAULT_PASSWORD_FILE."
+            raise BadInput(f"{path}: a variable of {name} cannot be evaluated: {results.get(name, '')}", hint)
+    return results
+
+
+def _plain(value: Any) -> Any:
+    return value["__ansible_unsafe"] if isinstance(value, dict) and "__ansible_unsafe" in value else value
+
+
+def _fields(variables: dict[str, Any]) -> dict[str, Any]:
+    found = {
+        field: [variables[n] for n in names if variables.get(n) is not None] for field, names in _VARIABLES.items()
+    }
+    return {field: _plain(values[0]) for field, values in found.items() if values}
+
+
+def _host(name: str, values: dict[str, Any], path: Path) -> Host:
+    def number(field: str, least: int) -> int | None:
+        value = str(values.get(field, "")).strip()
+        if field in values and not (re.fullmatch("[0-9]{1,9}", value) and int(value) >= least):
+            message = f"{path}: {_VARIABLES[field][-1]} of {name} is {value!r}"
+            raise BadInput(message, f"Use a whole number, {least} or more.")
+        return int(value) if value else None
+
+    def text(field: str) -> str | None:
+        return str(values[field]) if field in values else None
+
+    for word in (name, text("user") or "mpi"):
+        if not PLAIN_NAME.fullmatch(word):
+            raise BadInput(f"{path}: {word!r} is no plain name", "Use letters, digits and ._- and set ansible_host.")
+    try:
+        options = shlex.split(f"{text('common_args') or ''} {text('extra_args') or ''}")
+    except ValueError as error:
+        raise BadInput(f"{path}: the ssh arguments of {name} cannot be read: {error}") from None
+    return Host(
+        name,
+        slots=number("slots", 1),
+        ssh_host=text("ssh_host"),
+        ssh_port=number("ssh_port", 1),
+        ssh_user=text("ssh_user"),
+        ssh_options=options + ([f"-oIdentityFile={json.dumps(text('key'))}"] if "key" in values else []),
+        password=text("password"),
+        sudo_password=text("sudo_password"),
+        mpi_user=text("user") or "mpi",
+        mpi_address=text("address"),
+        gpus=number("gpus", 0) or 0,
+        local=text("connection") in ("local", "ansible.builtin.local"),
+    )

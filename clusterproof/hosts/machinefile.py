@@ -1,0 +1,128 @@
+"""Machinefiles in the syntax of Hydra, Open MPI and Slurm."""
+
+import ipaddress
+import re
+from dataclasses import dataclass, field
+
+from clusterproof.errors import BadInput
+from clusterproof.hosts import ranges
+from clusterproof.hosts.model import MOST_HOSTS, PLAIN_NAME, Host, HostList
+from clusterproof.textfile import decode
+
+_KEYS = {
+    "slots": r"slots?|cpus?|count",
+    "most": r"max[-_](slots|cpu|count)|(slots|cpu|count)[-_]max",
+    "user": r"user|user[-_]?name",
+    "port": "port",
+    "address": "ifhn",
+    "binding": "binding",
+}
+_COMMENT = re.compile(r"/\*.*?\*/|(?:#|//|;)[^\n]*", re.DOTALL)
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200c\u200d\u2060\x1a"))
+_AS_HYDRA_READS = re.compile(r"[\w.@-]+(:\d*)?(\s+(user|binding)=\S+)*", re.ASCII)
+_HINT = "Write one host a line, as NAME or NAME:SLOTS."
+
+
+@dataclass
+class _Entry:
+    pattern: str
+    slots: int | None
+    options: dict[str, str] = field(default_factory=dict)
+
+
+def parse_machinefile(raw: bytes, source: str) -> HostList:
+    text = _COMMENT.sub(lambda comment: "\n" * comment.group().count("\n"), decode(raw).translate(_INVISIBLE))
+    lines: list[tuple[int, list[_Entry]]] = []
+    total = 0
+    hosts: dict[str, Host] = {}
+    number = 0
+    try:
+        for number, line in enumerate(text.split("\n"), 1):
+            lines.append((number, _entries(line)))
+            total += sum(ranges.count(entry.pattern) for entry in lines[-1][1])
+            if total > MOST_HOSTS:
+                raise ValueError(f"that makes {total:,} hosts, and at most {MOST_HOSTS:,} are taken")
+        for number, entries in lines:  # noqa: B007 - the error below names it
+            for entry in entries:
+                _add(hosts, entry)
+    except ValueError as error:
+        raise BadInput(f"{source}, line {number}: {error} (hostfile-wrong)", _HINT) from None
+    if not hosts:
+        raise BadInput(f"{source} lists no host, so mpiexec would run everything locally (hostfile-wrong)", _HINT)
+    dialect = "Slurm" if "[" in text else "Open MPI" if re.search(r"(?i)(slots?|cpu|count)\s*=", text) else "Hydra"
+    return HostList(list(hosts.values()), source, dialect, _objections(raw))
+
+
+def _entries(line: str) -> list[_Entry]:
+    words = re.sub(r"\s*([=,])\s*|\s*(:)\s*(?=[-\d]|$)", r"\1\2", line).split()
+    if not words:
+        return []
+    options: dict[str, str] = {}
+    for word in words[1:]:
+        key, _, value = word.partition("=")
+        meaning = next((meaning for meaning, spelling in _KEYS.items() if re.fullmatch(spelling, key.lower())), None)
+        if meaning is None or not value:
+            guess = f"; for {word} slots write {words[0]}:{word}" if word.isdigit() else ""
+            raise ValueError(f"{word!r} after the host is no option that MPI knows{guess}")
+        if options.setdefault(meaning, value) != value:
+            raise ValueError(f"{key} is given twice")
+    return [_entry(item, options) for item in re.split(r",(?![^\[]*\])", words[0]) if item]
+
+
+def _entry(item: str, options: dict[str, str]) -> _Entry:
+    user, _, item = item.rpartition("@")
+    if _is_ipv6(item):
+        raise ValueError(f"{item} is an IPv6 address, which Hydra cannot read; list the host by a name")
+    pattern, *counts = re.split(r":(?![^\[]*\])", item.removesuffix(":"))
+    counts += [options["slots"]] if "slots" in options else []
+    if len(counts) > 1:
+        raise ValueError(f"{pattern} has more than one slot count")
+    slots = _number(counts[0], "slot count") if counts else None
+    most = _number(options["most"], "slot limit") if "most" in options else None
+    if slots and most and slots > most:
+        raise ValueError(f"{pattern} has {slots} slots but a limit of {most}")
+    return _Entry(pattern, slots or most, options | ({"user": user} if user else {}))
+
+
+def _add(hosts: dict[str, Host], entry: _Entry) -> None:
+    user, port = entry.options.get("user"), entry.options.get("port")
+    if user and not PLAIN_NAME.fullmatch(user):
+        raise ValueError(f"{user!r} is no user name")
+    for name in ranges.expand(entry.pattern):
+        if not PLAIN_NAME.fullmatch(name) or name.isdigit():
+            raise ValueError(f"{name[:80]!r} is no host name or address")
+        if re.fullmatch(r"[\d.]+", name):
+            ipaddress.IPv4Address(name)
+        host = hosts.setdefault(name.lower(), Host(name, 0))
+        if user and host.ssh_user not in (None, user):
+            raise ValueError(f"{name} is listed for both {host.ssh_user} and {user}")
+        host.slots = (host.slots or 0) + (entry.slots or 1)
+        host.ssh_user = user or host.ssh_user
+        host.ssh_port = _number(port, "port", 65535) if port else host.ssh_port
+        host.mpi_address = entry.options.get("address", host.mpi_address)
+
+
+def _number(text: str, what: str, most: int = 1_000_000) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or not 0 < int(text) <= most:
+        raise ValueError(f"the {what} {text!r} is not a whole number from 1 to {most:,}")
+    return int(text)
+
+
+def _is_ipv6(item: str) -> bool:
+    try:
+        ipaddress.IPv6Address(item.removeprefix("[").partition("]")[0])
+    except ValueError:
+        return False
+    return True
+
+
+def _objections(raw: bytes) -> dict[str, list[str]]:
+    """The launchers take far less than we do."""
+    if raw.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")) or b"\0" in raw:
+        reason = ["it is saved as UTF-16 or with a byte-order mark, which becomes part of a name"]
+        return {"hydra": reason, "open-mpi": reason}
+    lines = [(n, line.partition("#")[0].strip(" \t\r")) for n, line in enumerate(raw.decode("latin-1").split("\n"), 1)]
+    return {
+        "hydra": [f"line {n}: {line}" for n, line in lines if line and not _AS_HYDRA_READS.fullmatch(line)],
+        "open-mpi": [f"line {n}: {line}" for n, line in lines if re.search(r"[\[,]|\b(user|binding|ifhn)=", line)],
+    }

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from clusterproof.errors import BadInput
+from clusterproof.hosts import read_hosts
+from clusterproof.hosts.inventory import read_inventory
+from tests.support import ROOT, clusterproof
+
+
+def test_windows_file_with_ranges_children_and_neighbours(tmp_path):
+    (tmp_path / "group_vars").mkdir()
+    (tmp_path / "group_vars/mpi.yml").write_text("mpi_slots: 6\nmpi_head: w1\n")
+    text = (
+        "[mpi]\r\nz:2222 ansible_user=ann\r\n[mpi:children]\r\nworkers\r\n[workers]\r\nw[1:2] mpi_slots=2\r\n[web]\r\nx"
+    )
+    (tmp_path / "hosts.txt").write_bytes(text.encode("utf-16"))
+    hosts = read_hosts(tmp_path / "hosts.txt").hosts
+    assert [(h.name, h.slots, h.ssh_port, h.ssh_user) for h in hosts] == [
+        ("w1", 2, None, None),
+        ("z", 6, 2222, "ann"),
+        ("w2", 2, None, None),
+    ]
+
+
+def test_yaml_with_templates(tmp_path):
+    (tmp_path / "hosts").write_text(
+        "mpi:\n  vars: {cores: 3}\n  hosts:\n"
+        "    b: {mpi_slots: '{{ cores * 2 }}', ansible_host: '{{ inventory_hostname }}.lan'}\n    a:\n"
+    )
+    hosts = read_hosts(tmp_path / "hosts").hosts
+    assert [(h.name, h.slots, h.ssh_host) for h in hosts] == [("b", 6, "b.lan"), ("a", None, None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[cluster]\na\n", "no host in a group named mpi"),
+        ("[mpi]\na mpi_slots=lots\n", "mpi_slots of a is 'lots'"),
+        ("[mpi]\nn[1:5000000]\n", "line 2: that makes 5,000,000 hosts"),
+        ("[mpi]\na ansible_password=hunter2\nb 4\n", "hosts.ini.*3.*key=value"),
+    ],
+)
+def test_refusals(tmp_path, text, message):
+    (tmp_path / "hosts.ini").write_text(text)
+    with pytest.raises(BadInput, match=message) as refusal:
+        read_inventory(tmp_path / "hosts.ini")
+    assert "hunter2" not in f"{refusal.value} {refusal.value.hint}"
+
+
+def test_command_prints_json_alone_for_the_example():
+    document = json.loads(clusterproof("hosts", ROOT / "examples/mpi/hosts.ini", "--json", "-").stdout)
+    assert [(host["name"], host["slots"]) for host in document["hosts"]] == [
+        ("node1", None),
+        ("node2", None),
+        ("desktop01", 4),
+    ]
+
+
+def test_missing_file(tmp_path):
+    result = clusterproof("hosts", tmp_path / "absent")
+    assert (result.returncode, "absent: No such file" in result.stderr) == (2, True)

@@ -1,0 +1,92 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clusterproof.errors import BadInput
+from clusterproof.hosts.machinefile import parse_machinefile
+
+
+def parse(text):
+    return parse_machinefile(text if isinstance(text, bytes) else text.encode(), "machinefile")
+
+
+def slots(text):
+    return {host.name: host.slots for host in parse(text).hosts}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("head:8\nWorker-2:4", {"head": 8, "Worker-2": 4}),
+        ("192.0.2.1\n# 192.0.2.2\n\n  192.0.2.3:  # spare\n", {"192.0.2.1": 1, "192.0.2.3": 1}),
+        ("x\ny\nX\nx:2", {"x": 4, "y": 1}),
+        ("x slots = 4 max_slots=8\ny cpu=2\nz max-slots=3", {"x": 4, "y": 2, "z": 3}),
+        ("/* old\nw */ x // note\n; another\ny : 2", {"x": 1, "y": 2}),
+        ("n[08-10,12]:2,login", {"n08": 2, "n09": 2, "n10": 2, "n12": 2, "login": 1}),
+        ("r[1-2]n[1:2]", {"r1n1": 1, "r1n2": 1, "r2n1": 1, "r2n2": 1}),
+        ("x:4 user=ann binding=user:0,1", {"x": 4}),
+        ("x:4\u00a0\n\u200by", {"x": 4, "y": 1}),
+    ],
+)
+def test_dialects(text, expected):
+    assert slots(text) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_any_way_of_saving(encoding, newline):
+    assert slots(f"one:2 # Büro{newline}two:3{newline}".encode(encoding)) == {"one": 2, "two": 3}
+
+
+def test_login_port_and_address_stay_apart():
+    first, second = parse("ann@x port=2222\ny:2222 ifhn=10.0.0.2").hosts
+    assert (first.name, first.ssh_user, first.ssh_port) == ("x", "ann", 2222)
+    assert (second.slots, second.ssh_port, second.mpi_address) == (2222, None, "10.0.0.2")
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("y:many", "slot count"),
+        ("y:0", "slot count"),
+        ("y:-2", "slot count"),
+        ("y:8:2", "more than one"),
+        ("y 8", "write y:8"),
+        ("10.0.0.1 y", "no option"),
+        ("10.0.0.300", "300"),
+        ("-oProxyCommand=touch", "no host name"),
+        ("$(reboot)", "no host name"),
+        ("y user=-oFoo", "no user name"),
+        ("fe80::1", "IPv6"),
+        ("[2001:db8::5]:4", "IPv6"),
+        ("n[3-1]", "backwards"),
+        ("n[1-", "no host name"),
+        ("y slots=4 max_slots=2", "limit"),
+        ("n[1-99999999999]", "at most 100,000"),
+        ("r[1-400]n[1-400]", "160,001 hosts"),
+    ],
+)
+def test_refusal_names_the_line(line, reason):
+    with pytest.raises(BadInput, match=f"machinefile, line 2: .*{reason}"):
+        parse(f"x\n{line}\n")
+
+
+def test_nothing_listed():
+    with pytest.raises(BadInput, match="no host"):
+        parse("# soon\n\n")
+
+
+def test_says_what_each_launcher_would_misread():
+    assert parse("x:2 # fine\r\ny user=ann").objections["hydra"] == []
+    assert parse("x\ny slots=2").objections == {"hydra": ["line 2: y slots=2"], "open-mpi": []}
+    assert "byte-order mark" in parse("x".encode("utf-8-sig")).objections["hydra"][0]
+
+
+@given(st.binary(max_size=40) | st.text("ab01:[]-,=@ #\n/*", max_size=20).map(str.encode))
+def test_any_bytes_give_plain_hosts_or_a_refusal(raw):
+    try:
+        hosts = parse(raw).hosts
+    except BadInput as error:
+        assert str(error).startswith("machinefile")
+    else:
+        assert all(host.slots > 0 and not host.name.startswith("-") and " " not in host.name for host in hosts)
