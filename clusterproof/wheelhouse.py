@@ -1,0 +1,31 @@
+"""Downloads the hosts' Python environment as wheels, for hosts with no route out."""
+
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from clusterproof.errors import CouldNotCheck
+
+CONSTRAINTS = Path(__file__).parent / "roles/mpi_runtime/files/constraints.txt"
+# Ubuntu 22.04, the oldest supported host, has glibc 2.35. pip does not infer the older tags from a newer one.
+_TAGS = ["manylinux1", "manylinux2010", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, 36))]
+
+
+def build(folder: Path, python: str, gpu: bool = False, packages: Sequence[str] = (), architecture: str = "") -> None:
+    architecture = architecture or platform.machine()
+    tensorflow = ["tensorflow-cpu" if architecture == "x86_64" else "tensorflow"] + ["tensorflow[and-cuda]"] * gpu
+    command = [
+        *(sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={folder}"),
+        *(f"--python-version={python}", f"--constraint={CONSTRAINTS}"),
+        *(f"--platform={tag}_{architecture}" for tag in _TAGS),
+        *("--", "mpich", "mpi4py", *tensorflow, *packages),
+    ]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=3600)
+    except subprocess.TimeoutExpired:
+        raise CouldNotCheck("pip took more than an hour", "Run again; what has arrived is kept.") from None
+    if result.returncode:
+        reason = "\n".join(result.stderr.splitlines()[-5:])
+        raise CouldNotCheck(f"pip could not download the wheels for Python {python} on {architecture}", reason)

@@ -1,0 +1,22 @@
+---
+- name: Build an MPI cluster
+  hosts: mpi
+  become: true
+  gather_facts: false
+  vars:
+    ansible_pipelining: true
+  roles:
+    - {role: mpi, tags: always}
+    - {role: mpi_names, tags: hosts}
+    - {role: mpi_account, tags: account}
+    - {role: mpi_firewall, tags: firewall}
+    - {role: nfs_server, tags: share}
+    - {role: nfs_client, tags: share}
+    - {role: mpi_runtime, tags: runtime}
+    - {role: mpi_launcher, tags: launcher}
+  post_tasks:
+    - name: Close the run
+      ansible.builtin.import_role:
+        name: mpi
+        tasks_from: finish
+      tags: always

@@ -1,0 +1,149 @@
+"""Prints as JSON what the roles need to know of this host. Changes nothing. Its argument is the settings, as JSON."""
+
+from __future__ import annotations
+
+import grp
+import json
+import os
+import platform
+import pwd
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def output(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, timeout=60).stdout.decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def text(path: str | Path) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def table(path: str) -> list[list[str]]:
+    """The rows of a file in the style of fstab or hosts."""
+    rows = [line.partition("#")[0].split() for line in text(path).splitlines()]
+    return [[cell.replace("\\040", " ") for cell in row] for row in rows if len(row) > 1]
+
+
+def network() -> dict[str, Any]:
+    links = json.loads(output("ip", "-json", "-4", "address") or "[]")
+    routes = json.loads(output("ip", "-json", "-4", "route", "show", "default") or "[]")
+    hostname, hosts = socket.gethostname(), table("/etc/hosts")
+    short = hostname.partition(".")[0]
+    own_rows = [row for row in hosts if hostname in row]
+    return {
+        "addresses": {
+            entry["local"]: link["ifname"]
+            for link in links
+            for entry in link["addr_info"]
+            if not entry["local"].startswith("127.")
+        },
+        "default_interface": routes[0].get("dev") if routes else None,
+        "own_names": sorted({hostname, *(name for row in own_rows for name in row if name.startswith(f"{short}."))}),
+        "loopback_names": [name for row in hosts if row[0].startswith("127.") or row[0] == "::1" for name in row[1:]],
+        "cloud_init": Path("/etc/cloud/cloud.cfg.d").is_dir(),
+    }
+
+
+def sshd() -> dict[str, Any]:
+    config = [line.split(None, 1) for line in output("/usr/sbin/sshd", "-T").splitlines()]
+    keys = [row[1] + ".pub" for row in config if row[0] == "hostkey"] or Path("/etc/ssh").glob("ssh_host_*.pub")
+    return {
+        "ssh_ports": [int(row[1]) for row in config if row[0] == "port"] or [22],
+        "host_keys": sorted(" ".join(text(key).split()[:2]) for key in keys if text(key)),
+    }
+
+
+def account(name: str, uid: int) -> dict[str, Any]:
+    def lookup(function: Any, key: str | int) -> Any:
+        try:
+            return function(key)
+        except KeyError:
+            return None
+
+    user, holder, group = lookup(pwd.getpwnam, name), lookup(pwd.getpwuid, uid), lookup(grp.getgrgid, uid)
+    namesake = lookup(grp.getgrnam, name)
+    home = user.pw_dir if user else f"/home/{name}"
+    logins = [name for name in (".bash_profile", ".bash_login") if Path(home, name).exists()]
+    folders = [folder for folder in (Path(home), Path(home, ".ssh")) if folder.is_dir()]
+    return {
+        "user": user and {"uid": user.pw_uid, "gid": user.pw_gid, "comment": user.pw_gecos},
+        "uid_holder": holder and holder.pw_name,
+        "gid_holder": group and group.gr_name,
+        "group_gid": namesake and namesake.gr_gid,
+        "home": home,
+        "profiles": [".bashrc", *logins, ".profile"][:2],  # a login shell reads only the first that exists
+        "open_folders": [str(folder) for folder in folders if folder.stat().st_mode & 0o022],
+        "user_key": " ".join(text(f"{home}/.ssh/id_clusterproof.pub").split()[:2]),
+    }
+
+
+def holds_files(path: str) -> bool:
+    return Path(path).is_dir() and any(entry.name != "lost+found" for entry in Path(path).iterdir())
+
+
+def share(path: str, user: str) -> dict[str, Any]:
+    mounts = [row for row in table("/proc/self/mounts") if row[1] == path]
+    # A dead NFS mount blocks whoever touches it, so only children with a deadline do.
+    stat = output("sh", "-c", 'LC_ALL=C timeout -s KILL 10 stat --file-system --format=ok -- "$0" 2>&1', path)
+    state = {"ok": "ok", "Stale": "stale", "No such": "absent"}
+    found = next((word for sign, word in state.items() if sign in stat.rpartition(": ")[2]), "dead")
+    read = ["timeout", "-s", "KILL", "10", "/usr/sbin/runuser", "-u", user, "--", "cat", f"{path}/machinefile"]
+    others = re.sub(r"(?ms)^# BEGIN clusterproof$.*?^# END clusterproof$", "", text("/etc/fstab")).splitlines()
+    return {
+        "share_state": found,
+        "mount": {"source": mounts[-1][0], "type": mounts[-1][2]} if mounts else None,
+        "share_holds_files": found == "ok" and not (mounts and "nfs" in mounts[-1][2]) and holds_files(path),
+        "foreign_fstab": [line for line in others if line.partition("#")[0].split()[1:2] in ([path], [f"{path}/"])],
+        "exported": sorted(row[1].partition("(")[0] for row in table("/var/lib/nfs/etab") if row[0] == path),
+        "has_exports": Path("/etc/exports.d/clusterproof.exports").exists(),
+        "has_fstab_line": "# BEGIN clusterproof" in text("/etc/fstab"),
+        "machinefile": output(*read) if found == "ok" else "",
+    }
+
+
+def software(prefix: str) -> dict[str, Any]:
+    release = dict(re.findall(r'(?m)^(\w+)="?([^"\n]*)', text("/etc/os-release")))
+    wanted = ["python3-venv", "nfs-common", "nfs-kernel-server", "nftables"]
+    states = output("dpkg-query", "--show", "--showformat=${db:Status-Status} ${Package}\n", *wanted).splitlines()
+    return {
+        "system": f"{release.get('ID', platform.system())} {release.get('VERSION_ID', '')}".strip(),
+        "architecture": platform.machine(),
+        "packages": [line.split()[1] for line in states if line.startswith("installed ")],
+        "dpkg_interrupted": holds_files("/var/lib/dpkg/updates") or any("half" in s or "unpacked" in s for s in states),
+        "prefix_is_ours": Path(prefix, ".clusterproof").is_dir(),
+        "prefix_holds_files": holds_files(prefix),
+        "has_settings": Path("/etc/clusterproof").is_dir(),
+        "has_firewall": Path("/etc/clusterproof/firewall.nft").exists(),
+        "remembered": json.loads(text("/etc/clusterproof/members.json") or "{}"),
+    }
+
+
+def physical_cores() -> int:
+    siblings = {
+        text(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)
+    }
+    return len(siblings)
+
+
+if __name__ == "__main__":
+    settings = json.loads(sys.argv[1])
+    survey = {
+        "cores": physical_cores(),
+        **network(),
+        **sshd(),
+        **account(settings["user"], settings["uid"]),
+        **share(settings["share"], settings["user"]),
+        **software(settings["prefix"]),
+    }
+    print(json.dumps(survey))

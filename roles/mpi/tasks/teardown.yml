@@ -1,0 +1,5 @@
+---
+- name: Forget the members
+  ansible.builtin.file:
+    path: /etc/clusterproof
+    state: absent

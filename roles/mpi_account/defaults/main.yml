@@ -1,0 +1,2 @@
+---
+mpi_account_authorized_keys: []

@@ -1,0 +1,3 @@
+---
+mpi_firewall_enabled: false
+mpi_firewall_open_ports: []

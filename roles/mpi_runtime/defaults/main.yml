@@ -1,0 +1,6 @@
+---
+mpi_runtime_tensorflow: true
+mpi_runtime_packages: []
+mpi_runtime_mpi_prefix: ""
+mpi_runtime_wheelhouse: ""
+mpi_runtime_index_url: ""

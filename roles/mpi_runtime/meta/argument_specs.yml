@@ -1,0 +1,22 @@
+---
+argument_specs:
+  main:
+    short_description: MPICH, mpi4py and TensorFlow in one pinned environment, at one path on every host
+    options:
+      mpi_runtime_tensorflow:
+        type: bool
+        description: Install TensorFlow. Without it, validation skips training.
+      mpi_runtime_packages:
+        type: list
+        elements: str
+        description: Further Python packages, as pip takes them. Pin them, so that a later host gets the same.
+      mpi_runtime_mpi_prefix:
+        description: >-
+          The site's own MPICH-compatible MPI, such as an InfiniBand build, already at this path on every host.
+          It replaces the MPICH wheel.
+      mpi_runtime_wheelhouse:
+        description: >-
+          A folder on the operator's machine, made by `clusterproof wheelhouse`. It is copied to the hosts, and pip
+          uses nothing else.
+      mpi_runtime_index_url:
+        description: A package mirror for pip. By default, whatever each host's pip is set to use.

@@ -1,0 +1,75 @@
+---
+- name: Install venv
+  ansible.builtin.include_role:
+    name: mpi
+    tasks_from: packages
+    apply: {tags: runtime}
+  vars:
+    mpi_packages: [python3-venv]
+
+- name: Claim {{ mpi_prefix }}
+  ansible.builtin.file:
+    path: "{{ mpi_runtime_state }}"
+    state: directory
+    mode: "0755"
+
+- name: Would install {{ mpi_runtime_requirements | join(', ') }}
+  ansible.builtin.debug:
+    msg: "{{ mpi_runtime_found }}"
+  changed_when: true
+  when: ansible_check_mode
+
+- name: Install the packages
+  when: not ansible_check_mode
+  environment: "{{ mpi_runtime_pip_environment }}"
+  block:
+    - name: Copy the pinned versions
+      ansible.builtin.copy:
+        src: constraints.txt
+        dest: "{{ mpi_runtime_state }}/constraints.txt"
+        mode: "0644"
+
+    - name: Copy the wheelhouse
+      ansible.builtin.copy:
+        src: "{{ inventory_dir | path_join(mpi_runtime_wheelhouse | expanduser) }}/"
+        dest: "{{ mpi_runtime_state }}/wheels"
+        mode: "0644"
+      when: mpi_runtime_wheelhouse | length > 0
+
+    - name: Create the environment
+      ansible.builtin.command:
+        argv: "{{ mpi_runtime_readable + ['python3', '-m', 'venv', mpi_prefix] }}"
+      changed_when: true
+      when: not mpi_runtime_found.usable
+
+    # Ansible's pip module needs a package that a bare host lacks.
+    - name: Remove {{ mpi_runtime_found.unwanted | join(', ') }}
+      ansible.builtin.command:
+        argv: "{{ mpi_runtime_python + ['-m', 'pip', 'uninstall', '--yes'] + mpi_runtime_found.unwanted }}"
+      changed_when: true
+      when: mpi_runtime_found.unwanted | length > 0
+
+    - name: Reinstall {{ mpi_runtime_found.damaged | join(', ') }}
+      ansible.builtin.command:
+        argv: "{{ mpi_runtime_install + ['--ignore-installed', '--no-deps', '--'] + mpi_runtime_found.damaged }}"
+      changed_when: true
+      when: mpi_runtime_found.damaged | length > 0
+
+    - name: Install {{ mpi_runtime_requirements | join(', ') }}
+      ansible.builtin.command:
+        argv: "{{ mpi_runtime_install + ['--'] + mpi_runtime_requirements }}"
+      changed_when: true
+
+    # The MPI user cannot write bytecode here, and compiling only what is imported takes a fraction of pip's time.
+    - name: Import the packages once
+      ansible.builtin.command:
+        argv: "{{ mpi_runtime_python + ['-c', mpi_runtime_imports] }}"
+      vars:
+        mpi_runtime_imports: import mpi4py, numpy.random{{ ', tensorflow' if mpi_runtime_tensorflow | bool else '' }}
+      changed_when: true
+
+    - name: Record what is installed
+      ansible.builtin.copy:
+        content: "{{ mpi_runtime_wanted | to_json }}\n"
+        dest: "{{ mpi_runtime_state }}/installed.json"
+        mode: "0644"

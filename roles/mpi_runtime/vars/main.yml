@@ -1,0 +1,23 @@
+---
+mpi_runtime_state: "{{ mpi_prefix }}/.clusterproof"
+mpi_runtime_cpu_tensorflow:
+  x86_64: tensorflow-cpu
+  aarch64: tensorflow
+mpi_runtime_tensorflow_package: >-
+  {{ 'tensorflow[and-cuda]' if mpi_gpus | int > 0 else mpi_runtime_cpu_tensorflow[mpi_node.survey.architecture] }}
+mpi_runtime_requirements: >-
+  {{ ['mpi4py', 'numpy'] + ([] if mpi_runtime_mpi_prefix else ['mpich'])
+     + ([mpi_runtime_tensorflow_package] if mpi_runtime_tensorflow | bool else []) + mpi_runtime_packages }}
+mpi_runtime_wanted:
+  prefix: "{{ mpi_prefix }}"
+  requirements: "{{ mpi_runtime_requirements }}"
+  pins: "{{ lookup('ansible.builtin.file', 'constraints.txt') | hash('sha256') }}"
+mpi_runtime_pip_environment: >-
+  {{ {'PIP_NO_INDEX': '1', 'PIP_FIND_LINKS': mpi_runtime_state ~ '/wheels'} if mpi_runtime_wheelhouse
+     else {'PIP_INDEX_URL': mpi_runtime_index_url} if mpi_runtime_index_url else {} }}
+# A prefix for commands whose files the MPI user must be able to read, whatever root's umask.
+mpi_runtime_readable: [sh, -c, 'umask 022 && exec "$@"', sh]
+mpi_runtime_python: "{{ mpi_runtime_readable + [mpi_prefix ~ '/bin/python'] }}"
+mpi_runtime_install: >-
+  {{ mpi_runtime_python + ['-m', 'pip', 'install', '--quiet', '--no-compile', '--no-cache-dir',
+                           '--constraint', mpi_runtime_state ~ '/constraints.txt'] }}

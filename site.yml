@@ -1,0 +1,3 @@
+---
+- name: Build an MPI cluster
+  ansible.builtin.import_playbook: playbooks/site.yml

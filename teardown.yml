@@ -1,0 +1,3 @@
+---
+- name: Undo site.yml
+  ansible.builtin.import_playbook: playbooks/teardown.yml
