@@ -1,0 +1,123 @@
+"""The cached parts of a lab: bare systems, and the packages that stand in for a route out."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from clusterproof import wheelhouse
+from clusterproof.lab.layout import CACHE, CONTAINED, RELEASES, Lab, run
+
+BARE = (
+    "systemd systemd-sysv dbus udev kmod openssh-server python3 python3-apt sudo iproute2 iputils-ping procps netbase"
+)
+# What the roles install, and two other MPIs for `lab break` to mix in.
+ON_THE_MIRROR = "python3-venv nfs-kernel-server nfs-common nftables openmpi-bin libmpich12"
+UML_MODULES = Path("/usr/lib/uml/modules")
+
+
+def prepare(lab: Lab, say: Callable[[str], None]) -> None:
+    """Build whatever of the lab's parts is not in the cache yet."""
+    for debian in dict.fromkeys(lab.debians):
+        name, python = RELEASES[debian]
+        steps: list[tuple[Path, str, Callable[[Path, str], None]]] = [
+            (system(debian), f"Building a bare Debian {debian} ({name}), about 350 MB", _bootstrap),
+            (wheels(debian), f"Downloading MPICH and TensorFlow for Python {python}, about 400 MB", _download_wheels),
+        ]
+        if lab.machine != "container":
+            build = _uml_disk if lab.machine == "uml" else _qemu_disk
+            steps.append((machine_files(debian, lab.machine), f"Making a Debian {debian} disk", build))
+        for folder, announcement, make in steps:
+            if not folder.exists():
+                say(f"{announcement}, into {CACHE}")
+                partial = folder.with_name(f"{folder.name}.partial")
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+                make(partial, debian)
+                partial.rename(folder)
+
+
+def system(debian: str) -> Path:
+    """Holds `root`, a bare system, and `debs`, a repository of what the roles install on it."""
+    return _cached(f"debian{debian}", BARE + ON_THE_MIRROR)
+
+
+def wheels(debian: str) -> Path:
+    return _cached(f"wheels{RELEASES[debian][1]}", wheelhouse.CONSTRAINTS.read_text())
+
+
+def machine_files(debian: str, machine: str) -> Path:
+    """Holds `disk`, and for QEMU `kernel`."""
+    kernels = sorted(path.name for path in UML_MODULES.glob("*")) if machine == "uml" else []
+    return _cached(f"debian{debian}-{machine}", f"{system(debian)} {kernels}")
+
+
+def _cached(name: str, recipe: str) -> Path:
+    return CACHE / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
+
+
+def _bootstrap(folder: Path, debian: str) -> None:
+    root, debs = folder / "root", folder / "debs"
+    own_mirrors = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()
+    run(
+        *("setpriv", "--pdeathsig=KILL", *CONTAINED),
+        *("mmdebstrap", "--mode=root", "--variant=apt", "--skip=cleanup/apt/lists", f"--include={BARE}"),
+        *(f"--dpkgopt={option}" for option in ("force-unsafe-io", "path-exclude=/usr/share/doc/*")),
+        *(f"--dpkgopt=path-exclude=/usr/share/{unread}/*" for unread in ("locale", "man")),
+        *(RELEASES[debian][0], root, *own_mirrors[:1]),
+        deadline=1800,
+    )
+    (debs / "partial").mkdir(parents=True)
+    run(
+        *_apt(root),
+        f"-oDir::Cache::archives={debs}",
+        "install",
+        "--download-only",
+        *ON_THE_MIRROR.split(),
+        deadline=900,
+    )
+    for deb in debs.glob("*%3a*.deb"):  # an epoch's escape would be escaped twice in a URL
+        deb.rename(deb.with_name(deb.name.replace("%3a", "-")))
+    (debs / "Packages").write_text(run("apt-ftparchive", "packages", ".", cwd=debs))
+    (debs / "Release").write_text(run("apt-ftparchive", "release", ".", cwd=debs))
+    # Debian's own lists move out of the hosts' sight, where the QEMU kernel can still be found by them.
+    (root / "var/lib/apt/lists").rename(folder / "lists")
+    (root / "var/lib/apt/lists/partial").mkdir(parents=True)
+    for leftover in [*root.glob("etc/ssh/ssh_host_*"), *root.glob("var/cache/apt/*.bin")]:
+        leftover.unlink()
+
+
+def _apt(root: Path) -> list[str]:
+    return ["apt-get", "--yes", f"-oDir={root}", f"-oDir::State::status={root}/var/lib/dpkg/status"]
+
+
+def _download_wheels(folder: Path, debian: str) -> None:
+    wheelhouse.build(folder, RELEASES[debian][1])
+
+
+def _uml_disk(folder: Path, debian: str) -> None:
+    _disk(folder, debian, UML_MODULES)
+
+
+def _qemu_disk(folder: Path, debian: str) -> None:
+    # Debian's cloud kernel has NVMe and ext4 built in, so it boots with no initrd.
+    apt = [*_apt(system(debian) / "root"), f"-oDir::State::lists={system(debian)}/lists", f"-oDir::Cache={folder}"]
+    (folder / "archives/partial").mkdir(parents=True)
+    run(*apt, "install", "--download-only", "--no-install-recommends", "linux-image-cloud-amd64", deadline=900)
+    unpacked = folder / "unpacked"
+    run("dpkg-deb", "--extract", next(folder.glob("archives/linux-image-[0-9]*.deb")), unpacked, deadline=300)
+    next(unpacked.glob("boot/vmlinuz-*")).rename(folder / "kernel")
+    _disk(folder, debian, next(unpacked.glob("**/lib/modules")))
+    shutil.rmtree(unpacked)
+    shutil.rmtree(folder / "archives")
+
+
+def _disk(folder: Path, debian: str, modules: Path) -> None:
+    root = folder / "root"
+    run("cp", "--archive", system(debian) / "root", root, deadline=300)
+    shutil.copytree(modules, root / "usr/lib/modules", symlinks=True, dirs_exist_ok=True)
+    for kernel in modules.iterdir():
+        run("chroot", root, "depmod", kernel.name)
+    run("chroot", root, "systemctl", "enable", "systemd-networkd")
+    run("mke2fs", "-q", "-t", "ext4", "-d", root, folder / "disk", "6G", deadline=300)
+    shutil.rmtree(root)
