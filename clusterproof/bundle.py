@@ -18,11 +18,14 @@ def bundle(*, with_data: bool) -> bytes:
     folder = Path(programs.__file__).parent
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("__main__.py", "from programs.entry import main\nmain()\n")
+        # A ZipInfo carries a fixed date, so the same programs give the same bytes.
+        archive.writestr(zipfile.ZipInfo("__main__.py"), "from programs.entry import main\nmain()\n")
         for path in sorted(folder.rglob("*")):
             if path.suffix == ".py" or (with_data and path.suffix == ".xz"):
                 method = zipfile.ZIP_DEFLATED if path.suffix == ".py" else zipfile.ZIP_STORED
-                archive.writestr(f"programs/{path.relative_to(folder).as_posix()}", path.read_bytes(), method)
+                archive.writestr(
+                    zipfile.ZipInfo(f"programs/{path.relative_to(folder).as_posix()}"), path.read_bytes(), method
+                )
     return buffer.getvalue()
 
 

@@ -1,13 +1,21 @@
 """Finds the known causes that a log points to, in constant memory."""
 
 import codecs
+import gzip
+import re
+import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from io import BufferedReader
+from pathlib import Path
+from typing import BinaryIO, cast
 
 from clusterproof.causes import Cause, catalogue
+from clusterproof.errors import BadInput
 from clusterproof.report.model import Finding
 from clusterproof.report.text import listing, printable
+from clusterproof.rules import excerpt
 from clusterproof.textfile import detect_encoding
 
 BLOCK = 1 << 20
@@ -67,10 +75,10 @@ def suspects(log: Iterable[str]) -> list[Suspect]:
                         break
         first_line += text.count("\n")
     found = [suspect for suspect in candidates if suspect.matches]
-    # A look-alike adds nothing where a cause has left its own mark on the same line.
-    decided = {number for suspect in found if suspect.weight == 3 for number in suspect.best_lines}
-    likely = [s for s in found if s.weight == 3 or (s.weight == 2 and not s.best_lines <= decided)]
-    return sorted(likely or found, key=lambda s: (-s.weight, -len(s.best_lines), not s.cause.common))
+    # Weaker signs are what any dying job prints, so only the causes with the strongest kind of sign are listed.
+    strongest = max((suspect.weight for suspect in found), default=0)
+    likely = [suspect for suspect in found if suspect.weight == strongest]
+    return sorted(likely, key=lambda s: (-len(s.best_lines), not s.cause.common, min(s.best_lines)))
 
 
 def explain(log: Iterable[str]) -> list[Finding]:
@@ -93,6 +101,42 @@ def explain(log: Iterable[str]) -> list[Finding]:
             )
         )
     return findings
+
+
+def explain_file(name: str) -> list[Finding]:
+    """The causes that a log points to, or else one `unknown` with the log's end."""
+    if name == "-" and sys.stdin.isatty():
+        raise BadInput("no log was given", "Name a file, or pipe the log in.")
+    ending = ""
+
+    def remembering(pieces: Iterable[str]) -> Iterator[str]:
+        nonlocal ending
+        for piece in pieces:
+            ending = (ending + piece[-4000:])[-4000:] if piece.strip() else ending
+            yield piece
+
+    try:
+        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
+            packed = cast(BufferedReader, file).peek(2).startswith(b"\x1f\x8b")
+            findings = explain(remembering(blocks(cast(BinaryIO, gzip.open(file)) if packed else file)))
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInput(
+            f"{name}: {getattr(error, 'strerror', None) or error}", "Check the path and the file."
+        ) from error
+    if not ending:
+        raise BadInput(f"{'standard input' if name == '-' else name} is empty", "Capture errors too, with 2>&1.")
+    aftermath = re.search(r"assert \(!closed\)|BAD TERMINATION", ending)
+    remark = f" '{aftermath.group()}' follows almost any kill and names no cause." if aftermath else ""
+    return findings or [
+        Finding(
+            cause="unknown",
+            found=f"No line of this log points to a known cause.{remark}",
+            expected="the first error of the job, which may be in another rank's or pod's output",
+            fix="Measure the cluster itself, with the Recheck command.",
+            evidence=excerpt(printable(ending), 6),
+            recheck="clusterproof validate TARGET",
+        )
+    ]
 
 
 def _lines_with(needle: str, folded: str, text: str) -> Iterator[tuple[int, str]]:

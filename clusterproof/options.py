@@ -27,3 +27,9 @@ class Options:
     image: str | None = None
     # Databricks
     cluster_id: str | None = None
+
+    def training_arguments(self) -> list[str]:
+        """The flags that pass the user's data and checkpoint folder on to the training program."""
+        features = [f"--image-feature={self.image_feature}", f"--label-feature={self.label_feature}"]
+        data = [f"--data={self.data}", *features] if self.data else []
+        return data + ([f"--checkpoint-dir={self.checkpoint_dir}"] if self.checkpoint_dir else [])

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -46,3 +47,10 @@ def metrics(report, check_id):
 def named(report, severity=None):
     """The (cause, hosts) of each finding."""
     return [(f["cause"], f["hosts"]) for f in report["findings"] if severity in (None, f["severity"])]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)

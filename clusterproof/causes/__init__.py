@@ -17,7 +17,7 @@ class Signature(BaseModel):
     # Lower-case text that the line must hold. It is searched for first, because that is fast.
     text: str = Field(pattern=r"^[^A-Z]{4,}$")
     pattern: re.Pattern[str] | None = None  # what the line must match besides
-    # 3: only this cause prints it. 2: this or a look-alike. 1: also follows other faults, so it counts only alone.
+    # 3: only this cause prints it. 2: this or a look-alike. 1: it also follows other faults.
     weight: Literal[1, 2, 3] = 3
 
 

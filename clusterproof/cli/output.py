@@ -45,6 +45,10 @@ class Output:
             write(self.json, report.to_json())
         if self.junit:
             write(self.junit, to_junit(report))
+        if self.html:
+            from clusterproof.report.html import to_html
+
+            write(self.html, to_html(report))
         raise typer.Exit(report.exit_code)
 
 

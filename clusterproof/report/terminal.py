@@ -7,14 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from clusterproof.report.model import CheckResult, Finding, Report
-from clusterproof.report.text import counted, listing, printable, rows
+from clusterproof.report.text import counted, headline, listing, printable, rows
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim", "error": "magenta"}
-_VERDICTS = {
-    "pass": ("PROVEN", "bold green"),
-    "fail": ("FAILED", "bold red"),
-    "inconclusive": ("NOT PROVEN", "magenta"),
-}
+_VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold magenta"}
 _INDENT = " " * 12
 
 
@@ -25,12 +21,16 @@ class Terminal:
         # Soft wrapping keeps a long command on one line, where it can be copied.
         self.console = Console(stderr=stderr, highlight=False, soft_wrap=True)
 
+    @staticmethod
+    def plain(text: str, style: str = "") -> Text:
+        return Text(printable(text), style=style)
+
     def say(self, text: str, style: str = "") -> None:
-        self.console.print(Text(printable(text), style=style))
+        self.console.print(self.plain(text, style))
 
     @contextmanager
     def running(self, title: str) -> Iterator[None]:
-        with self.console.status(Text(printable(title))):
+        with self.console.status(self.plain(title)):
             yield
 
     def finished(self, result: CheckResult) -> None:
@@ -47,7 +47,7 @@ class Terminal:
     def report(self, report: Report) -> None:
         for finding in report.findings:
             self.finding(finding)
-        word, style = _VERDICTS[report.verdict]
+        word, style = headline(report), _VERDICT_STYLES[report.verdict]
         passed = sum(check.status in ("pass", "warn") for check in report.checks)
         tally = f"{passed} of {counted(len(report.checks), 'check')} passed, {counted(len(report.findings), 'finding')}"
         self.console.print(Text.assemble((f"\n{word}", style), f"  {tally}, {report.seconds:.1f}s"))

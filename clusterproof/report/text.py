@@ -2,7 +2,7 @@
 
 import re
 
-from clusterproof.report.model import Finding
+from clusterproof.report.model import Finding, Report
 
 _ESCAPES_AND_CONTROLS = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"
@@ -34,3 +34,14 @@ def listing(names: list[str], most: int = 6) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_in_bytes(size: int) -> str:
+    unit = min(max(size.bit_length() - 1, 0) // 10, 3)
+    return f"{size / 1024**unit:.4g} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+
+
+def headline(report: Report) -> str:
+    if report.target.get("plan"):
+        return {"pass": "READY", "fail": "NOT READY", "inconclusive": "NOT FULLY CHECKED"}[report.verdict]
+    return {"pass": "PROVEN", "fail": "FAILED", "inconclusive": "NOT PROVEN"}[report.verdict]

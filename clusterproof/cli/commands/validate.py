@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -23,8 +24,15 @@ def validate(
     spark: flags.Spark = None,
     quick: flags.Quick = False,
     only: Annotated[list[str] | None, _text("ID", "Run this check and those it needs. Repeatable.")] = None,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="MPI: show the safe repairs, ask, make them, check again.")
+    ] = False,
+    fix_as: Annotated[str | None, _text("USER", "The login that has root or sudo for --fix.")] = None,
+    yes: flags.Yes = False,
+    baseline: Annotated[Path | None, _text("FILE", "An earlier JSON report to compare speeds with.")] = None,
     json: flags.Json = None,
     junit: flags.Junit = None,
+    html: flags.Html = None,
     patience: flags.Patience = 1.0,
     gpus: Annotated[int | None, typer.Option(min=0, metavar="N", help="GPUs a host; above 0, the CPU fails.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many workers train.")] = None,
@@ -47,9 +55,11 @@ def validate(
     from clusterproof.cli.output import Output
     from clusterproof.cli.selection import select
     from clusterproof.engine import prove
+    from clusterproof.errors import BadInput
     from clusterproof.options import Options
+    from clusterproof.report.baseline import compare, read_report
 
-    output = Output(json, junit)
+    output = Output(json, junit, html)
     selection = select(
         local=local,
         lab=lab,
@@ -80,6 +90,19 @@ def validate(
         image=image,
         cluster_id=cluster_id,
     )
+    if fix and not (lab or inventory or machinefile):
+        raise BadInput("--fix repairs hosts over SSH, so it needs --lab, -i or -f", "Follow each finding's Fix line.")
+    earlier = read_report(baseline) if baseline else None
+    terminal, command = output.terminal, selection.command(options)
     target = selection.open(options)
-    command = selection.command(options)
-    output.finish(prove(target, output.terminal, only=only or (), quick=quick, patience=patience, command=command))
+    report = prove(target, terminal, only=only or (), quick=quick, patience=patience, command=command)
+    if fix:
+        from clusterproof.mpi.fix import repair
+
+        if repair(target, report, terminal, lambda question: output.confirm(question, yes), fix_as):
+            target = selection.open(options)
+            report = prove(target, terminal, only=only or (), quick=quick, patience=patience, command=command)
+    if earlier:
+        report = compare(report, earlier)
+        terminal.finished(report.checks[-1])
+    output.finish(report)

@@ -1,0 +1,72 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+LAB := $(BIN)/python -m pytest -m lab
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Without bytecode, every start of TensorFlow, Ansible or an SDK would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test lint docs bench test-mpi test-nfs test-kubernetes test-databricks test-stacks test-faults test-labs
+
+install: .venv/.dev
+
+demo: .venv/.base
+	@if $(BIN)/clusterproof demo --needs-local; then $(MAKE) --no-print-directory .venv/.local; fi
+	$(BIN)/clusterproof demo --json build/report.json --html build/report.html
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy --no-namespace-packages scripts/*.py roles/*/files/*.py roles/*/filter_plugins/*.py benchmarks
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/ansible-lint --offline
+
+docs: install
+	$(BIN)/python scripts/generate_docs.py
+	$(BIN)/python -m clusterproof.stacks.config.project > Pulumi.yaml
+
+bench: install
+	$(BIN)/python -m benchmarks build/bench.json
+
+test-mpi: install
+	$(LAB) tests/mpi
+
+test-nfs: install
+	$(LAB) tests/nfs
+
+test-kubernetes: install
+	$(LAB) tests/kube
+
+test-databricks: install
+	$(LAB) tests/spark tests/data
+
+test-stacks: install
+	$(LAB) tests/stacks
+
+test-faults: install
+	$(BIN)/python -m pytest -m faults
+
+test-labs: install
+	$(LAB) --durations=15
+
+.venv/.base: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
+	@echo "Installing clusterproof, Ansible and paramiko into .venv"
+	@$(PYTHON) scripts/make_venv.py .venv
+	@$(PIP) --editable .
+	@touch $@
+
+.venv/.local: .venv/.base
+	@echo "Installing MPICH and TensorFlow into .venv, about 1.5 GB"
+	@$(PIP) --editable '.[local]'
+	@touch $@
+
+# Compiling every module of the Azure SDKs would take minutes; Python compiles what is imported.
+.venv/.dev: .venv/.base
+	@echo "Installing MPICH, TensorFlow, Pulumi, the cloud SDKs and the test tools into .venv, about 3 GB"
+	@$(PIP) --no-compile --editable '.[dev]'
+	@touch $@

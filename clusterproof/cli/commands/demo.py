@@ -1,0 +1,50 @@
+from typing import Annotated
+
+import typer
+
+from clusterproof.cli import flags
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    json: flags.Json = None,
+    junit: flags.Junit = None,
+    html: flags.Html = None,
+    patience: flags.Patience = 1.0,
+    needs_local: Annotated[bool, typer.Option("--needs-local", hidden=True)] = False,
+) -> None:
+    """Boot three bare hosts, build an MPI cluster on them, prove it, and remove them.
+
+    Where no lab can run, it proves this machine instead.
+    """
+    from clusterproof.cli.output import Output
+    from clusterproof.cli.selection import Selection
+    from clusterproof.engine import prove
+    from clusterproof.lab import control, prerequisites
+    from clusterproof.lab.layout import INVENTORY, Lab
+    from clusterproof.mpi.provision import provision
+    from clusterproof.options import Options
+
+    obstacle = prerequisites.obstacle()
+    if needs_local:  # for the Makefile, which installs TensorFlow here only when there will be no lab
+        raise typer.Exit(0 if obstacle else 1)
+    output, options = Output(json, junit, html), Options(patience=patience)
+    terminal = output.terminal
+    if obstacle:
+        terminal.say(
+            f"No lab can run here: {obstacle}. Proving this machine as a one-host cluster instead.\n", "yellow"
+        )
+        local = Selection("local", True)
+        output.finish(prove(local.open(options), terminal, patience=patience, command=local.command(options)))
+    terminal.say("Booting three bare Debian hosts", "bold")
+    control.up(Lab(), terminal.say, ends_with_us=True)
+    try:
+        terminal.say("\nRunning site.yml", "bold")
+        provision(INVENTORY, terminal)
+        terminal.say("Proving the cluster", "bold")
+        report = prove(Selection("lab", True).open(options), terminal, patience=patience)
+    finally:
+        control.down()
+    output.finish(report)

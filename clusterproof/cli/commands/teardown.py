@@ -1,0 +1,36 @@
+from typing import Annotated
+
+import typer
+
+from clusterproof.cli import flags
+
+app = typer.Typer()
+
+
+@app.command()
+def teardown(
+    lab: flags.Lab = False,
+    inventory: flags.Inventory = None,
+    limit: Annotated[str | None, typer.Option(metavar="PATTERN", help="Only these hosts.")] = None,
+    yes: flags.Yes = False,
+) -> None:
+    """Undo site.yml on an MPI cluster. The share's files and the MPI user's home stay."""
+    from clusterproof.cli.output import Output
+    from clusterproof.cli.selection import select
+    from clusterproof.errors import ClusterproofError
+    from clusterproof.hosts.inventory import read_inventory
+    from clusterproof.mpi.provision import play
+    from clusterproof.mpi.sources import inventory_of
+    from clusterproof.report.text import listing
+
+    output, selection = Output(), select(lab=lab, inventory=inventory)
+    path = inventory_of(selection.kind, selection.value)
+    names = [host.name for host in read_inventory(path).hosts]
+    if not output.confirm(f"Undo site.yml on {limit or listing(names)}?", yes):
+        raise typer.Exit(1)
+    run = play(path, output.terminal, ["--limit", limit] if limit else [], "teardown.yml")
+    run.raise_failure()
+    if run.unreachable:
+        raise ClusterproofError(
+            f"{listing(list(run.unreachable))} could not be reached", "Run again when that is mended."
+        )

@@ -1,0 +1,146 @@
+"""The controller's end of the agent on one host."""
+
+import base64
+import contextlib
+import itertools
+import json
+import shlex
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from clusterproof import programs
+from clusterproof.bundle import bundle
+from clusterproof.engine import in_background
+from clusterproof.hosts.model import Host
+from clusterproof.mpi.ssh import Login
+
+HEARTBEAT_SECONDS = 10
+# It skips to our line, because sudo may or may not have taken the password before it.
+_BOOTSTRAP = (
+    "import json,sys;REQUEST=json.loads(next(l for l in sys.stdin.buffer if l.startswith(b'@go '))[4:]);"
+    "exec(REQUEST['loader'])"
+)
+_PYTHONS = ("/usr/bin/python3", "python3", *(f"python3.{minor}" for minor in range(14, 7, -1)), "python")
+
+
+class ProbeError(Exception):
+    """A probe raised, or its host stopped answering."""
+
+
+def remote_command(host: Host, python: str | None) -> str:
+    """Finds a Python for the agent, as the MPI user where that user exists. One line, for any login shell."""
+    candidates = shlex.join([*_PYTHONS, *filter(None, [python])])
+    start = (
+        f'for p in {candidates}; do "$p" -ISc "import sys; sys.exit(sys.version_info < (3, 8))" 2>/dev/null '
+        f'&& exec "$p" -ISc {shlex.quote(_BOOTSTRAP)}; done; echo "no Python 3.8 or newer was found"'
+    )
+    command = shlex.join(["exec", "sh", "-c", start])
+    if not host.mpi_user:
+        return command
+    user, sudo = shlex.quote(host.mpi_user), "sudo -S -p ''" if host.sudo_password else "sudo -n"
+    become = f"su -l {user} -c {shlex.quote(command)}"
+    choose = (
+        f'if [ "$(id -un)" = {user} ]; then {command}; elif id {user} >/dev/null 2>&1; then '
+        f'[ "$(id -u)" = 0 ] && exec {become}; exec {sudo} {become}; else {command}; fi'
+    )
+    return shlex.join(["exec", "sh", "-c", choose])
+
+
+class Agent:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.login = Login(host)
+        self._pending: dict[int, Future[Any]] = {0: Future()}
+        self._numbers = itertools.count(1)
+        self._chatter: deque[str] = deque(maxlen=10)  # what the login shell or a failed start printed
+        self._sending = threading.Lock()
+        self._gone = threading.Event()
+        self._write: Callable[[bytes], Any] | None = None
+        self._hang_up: Callable[[], Any] | None = None
+
+    def start(self, folder: str, python: str | None, seconds: float) -> None:
+        lines: Iterable[bytes]
+        if self.host.local:
+            pipe = subprocess.PIPE
+            command = ["sh", "-c", remote_command(self.host, sys.executable)]
+            process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, bufsize=-1, start_new_session=True
+            )
+            assert process.stdin and process.stdout
+            stdin, lines = process.stdin, process.stdout
+            self._write, self._hang_up = lambda data: (stdin.write(data), stdin.flush()), stdin.close
+        else:
+            channel = self.login.run(remote_command(self.host, python), seconds)
+            self._write, self._hang_up, lines = channel.sendall, channel.shutdown_write, channel.makefile("rb")
+        ready = self._pending[0]
+        in_background(self._listen, lines)
+        request = {
+            "folder": folder,
+            "loader": Path(programs.__file__).with_name("agent").joinpath("loader.py").read_text(),
+            "bundle": base64.b64encode(bundle(with_data=False)).decode(),
+        }
+        password = f"{self.host.sudo_password}\n" if self.host.sudo_password else ""
+        self._send(f"{password}@go {json.dumps(request)}\n")
+        try:
+            ready.result(seconds)
+        except TimeoutError:
+            raise ProbeError("\n".join([f"no answer within {seconds:.0f} s of logging in", *self._chatter])) from None
+        in_background(self._heartbeat)
+
+    def ask(self, probe: str, **arguments: Any) -> Future[Any]:
+        number = next(self._numbers)
+        answer = self._pending[number] = Future()
+        request = json.dumps({"id": number, "probe": probe, "arguments": arguments})
+        in_background(self._send, request + "\n")  # writing to a host that has gone silent blocks
+        if self._gone.is_set():
+            self._fail_pending()
+        return answer
+
+    def stop(self, seconds: float) -> None:
+        """Let the agent clean up, and wait for that."""
+        if self._hang_up:
+            in_background(self._hang_up)
+            self._gone.wait(seconds)
+        self.login.close()
+
+    def _send(self, text: str) -> None:
+        with self._sending, contextlib.suppress(OSError, EOFError, ValueError):  # the listener reports a lost host
+            if self._write:
+                self._write(text.encode())
+
+    def _heartbeat(self) -> None:
+        while not self._gone.wait(HEARTBEAT_SECONDS):
+            self._send("\n")
+
+    def _listen(self, lines: Iterable[bytes]) -> None:
+        try:
+            for raw in lines:
+                line = raw.decode(errors="replace").strip()
+                if line.startswith(programs.MARKER):
+                    self._settle(json.loads(line.removeprefix(programs.MARKER)))
+                elif line:
+                    self._chatter.append(line[:300])
+        finally:
+            self._gone.set()
+            self._fail_pending()
+
+    def _settle(self, reply: dict[str, Any]) -> None:
+        answer = self._pending.pop(reply["id"])
+        if "error" in reply:
+            answer.set_exception(ProbeError(reply["error"]))
+        else:
+            self._chatter.clear()
+            answer.set_result(reply["result"])
+
+    def _fail_pending(self) -> None:
+        with contextlib.suppress(KeyError):
+            while True:
+                self._pending.popitem()[1].set_exception(
+                    ProbeError("\n".join(self._chatter) or "the connection closed")
+                )

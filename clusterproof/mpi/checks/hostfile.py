@@ -1,0 +1,83 @@
+"""The host list itself: what the launcher will make of it, against what its author meant."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from clusterproof.engine import Check, Outcome
+from clusterproof.errors import BadInput
+from clusterproof.hosts.machinefile import parse_machinefile
+from clusterproof.mpi.addresses import is_loopback
+from clusterproof.mpi.cluster import Cluster
+from clusterproof.mpi.compare import grouped
+from clusterproof.report.model import Finding, Severity
+from clusterproof.report.text import counted, listing
+from clusterproof.rules import rule
+
+_EXPECTED = "one line for each machine, NAME:SLOTS, with a name that every host can reach"
+
+
+def _wrong(hosts: list[str], found: str, fix: str, severity: Severity = "fail") -> Finding:
+    return Finding(
+        cause="hostfile-wrong", severity=severity, hosts=hosts, found=found, expected=_EXPECTED, fix=fix, mend_on=[]
+    )
+
+
+@rule("hostfile-wrong")
+def hosts_are_distinct(slots: Mapping[str, int], facts: Mapping[str, Mapping[str, Any]]) -> Iterator[Finding]:
+    local = [host for host in slots if host.lower().startswith("localhost") or is_loopback(host)]
+    if local and len(local) < len(slots):
+        found = f"{local[0]} is listed beside other machines, to each of which it means itself"
+        yield _wrong(local, found, f"List it by its own name, {facts[local[0]]['hostname']}.")
+    for twins in grouped({host: facts[host]["identity"] for host in slots}).values():
+        if len(twins) > 1:
+            yield _wrong(twins, f"{listing(twins)} are one machine", "List it once, and add up its slots.")
+    if absurd := [host for host, count in slots.items() if count > max(64, 8 * facts[host]["cpus"])]:
+        found = f"{absurd[0]} is given {slots[absurd[0]]} slots on {counted(facts[absurd[0]]['cpus'], 'CPU')}"
+        yield _wrong(absurd, found, "The number after the colon counts ranks. An SSH port belongs in ~/.ssh/config.")
+
+
+@rule("hostfile-wrong")
+def launcher_reads_it(source: str, objections: list[str], launcher: str) -> Iterator[Finding]:
+    if objections:
+        syntax = "NAME slots=N" if launcher == "open-mpi" else "NAME:N"
+        found = f"this site's mpiexec would misread {source} ({objections[0]}). The checks used a corrected copy"
+        yield _wrong([], found, f"Save it as plain UTF-8, with one {syntax} a line.", "warn")
+
+
+@rule("hostfile-wrong")
+def shared_machinefile_matches(path: str, raw: bytes, names: Mapping[str, str], head: str) -> Iterator[Finding]:
+    """The machinefile on the share is the one that users' jobs will get."""
+    fix = f"Correct {path}."
+    try:
+        listed = parse_machinefile(raw, path)
+    except BadInput as error:
+        yield _wrong([head], str(error).removesuffix(" (hostfile-wrong)"), fix)
+        return
+    written = {host.name.lower() for host in listed.hosts}
+    if listed.objections["hydra"]:
+        yield _wrong([head], f"mpiexec would misread {path} ({listed.objections['hydra'][0]})", fix)
+    elif strays := sorted(written - {name.lower() for name in names.values()}):
+        yield _wrong([head], f"{path} lists {listing(strays)}, which the inventory does not", fix)
+    elif omitted := [host for host, name in names.items() if name.lower() not in written]:
+        yield _wrong([head], f"{path} leaves out {listing(omitted)}, so jobs will not run there", fix, "warn")
+
+
+def check(cluster: Cluster) -> Outcome:
+    cluster.require_head()
+    slots, listed = {host: cluster.slots(host) for host in cluster.facts}, cluster.host_list
+    launcher = cluster.build.launcher
+    findings = [
+        *hosts_are_distinct(slots, cluster.facts),
+        *launcher_reads_it(listed.source, listed.objections.get(launcher, []), launcher),
+    ]
+    share_is_dead = cluster.blamed("share-not-mounted", "stale-handle", "share-server-unreachable")
+    if cluster.provisioned and launcher == "hydra" and not share_is_dead:
+        path = f"{cluster.share}/machinefile"
+        if (text := cluster.ask_head("software.read", path=path)) is not None:
+            for finding in shared_machinefile_matches(path, text.encode("latin-1"), cluster.names, cluster.head):
+                finding.mend_on = [cluster.head, cluster.host_list.settings.get("nfs_server", cluster.head)]
+                findings.append(finding)
+    return Outcome(f"{counted(sum(slots.values()), 'slot')} on {counted(len(slots), 'host')}", findings)
+
+
+CHECK = Check("mpi.hostfile", "Reading the host list as the launcher will", check, deadline=60, after=("mpi.share",))

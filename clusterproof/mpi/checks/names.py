@@ -1,0 +1,143 @@
+"""How every host resolves every name."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from clusterproof.engine import Check, Outcome
+from clusterproof.mpi.addresses import is_loopback
+from clusterproof.mpi.build import label
+from clusterproof.mpi.cluster import Cluster
+from clusterproof.report.model import Finding, Severity
+from clusterproof.report.text import counted, listing
+from clusterproof.rules import rule
+
+
+@dataclass(frozen=True)
+class Names:
+    answers: Mapping[str, Mapping[str, Mapping[str, Any]]]  # host -> name -> address, and line of /etc/hosts
+    listed: Mapping[str, str]  # the name by which the launcher knows each host; the head is first
+    hostnames: Mapping[str, str]
+    owned: Mapping[str, list[str]]  # each host's addresses, its MPI address first
+    callback: str | None
+    publishes_own_name: bool  # ch3 ranks tell their peers the address that their own name resolves to
+    library: str
+
+    @property
+    def head(self) -> str:
+        return next(iter(self.listed))
+
+    def seen(self, host: str, name: str) -> str | None:
+        address: str | None = self.answers[host][name]["address"]
+        return address
+
+    def describe(self, host: str, name: str) -> str:
+        line = self.answers[host][name]["line"]
+        return f"{self.seen(host, name) or 'nothing'}" + (f" (/etc/hosts, line {line})" if line else "")
+
+    def harmless(self, harmful: bool) -> tuple[Severity, str]:
+        return ("fail", "") if harmful else ("warn", f". That is harmless with {self.library or 'this build'}")
+
+
+@rule("loopback-hostname")
+def own_name_is_routable(names: Names) -> Iterator[Finding]:
+    wrong = {}
+    for host, owned in names.owned.items():
+        listed = names.listed[host]
+        if names.seen(host, listed) is None and names.publishes_own_name:
+            wrong[host] = listed
+        elif not _is_localhost(listed) and owned:
+            looped = [name for name in (listed, names.hostnames[host]) if is_loopback(names.seen(host, name))]
+            wrong |= {host: name for name in looped[:1] if not _is_localhost(name)}
+    if wrong:
+        host, name = next(iter(wrong.items()))
+        severity, remark = names.harmless(names.publishes_own_name and any(wrong[h] == names.listed[h] for h in wrong))
+        others = f", and likewise {listing(list(wrong)[1:])}" if len(wrong) > 1 else ""
+        address = next(iter(names.owned[host]), "its LAN address")
+        yield Finding(
+            cause="loopback-hostname",
+            severity=severity,
+            hosts=list(wrong),
+            found=f"{host} resolves its own name to {names.describe(host, name)}{others}{remark}",
+            expected=f"{address}, the address that the others reach it at",
+            fix=f"In /etc/hosts on {host}, take {name} off any loopback line and add: {address} {name}",
+        )
+
+
+@rule("loopback-hostname")
+def hosts_agree(names: Names) -> Iterator[Finding]:
+    """A name that leads to no address of its host is the fault of whoever resolves it so, or of the host if all do."""
+    meaning = {names.listed[host]: host for host in names.owned if not _is_localhost(names.listed[host])}
+    meaning |= {names.callback: names.head} if names.callback and not _is_localhost(names.callback) else {}
+    mistaken: dict[str, list[str]] = {name: [] for name in meaning}
+    right = set()
+    for host, answers in names.answers.items():
+        for name in answers.keys() & meaning.keys():
+            address, owner = names.seen(host, name), meaning[name]
+            if address in names.owned[owner]:
+                right.add(name)
+            elif address and not (host == owner and is_loopback(address)):
+                mistaken[name].append(host)
+    for name, resolvers in mistaken.items():
+        owner = meaning[name]
+        if not resolvers or not names.owned[owner]:
+            continue
+        needed = (
+            (names.head in resolvers and owner != names.head)
+            or (name == names.callback and resolvers != [owner])
+            or (owner in resolvers and names.publishes_own_name)
+        )
+        severity, remark = names.harmless(needed)
+        moved = name not in right and len(resolvers) > 1
+        yield Finding(
+            cause="loopback-hostname",
+            severity=severity,
+            hosts=[owner] if moved else resolvers,
+            mend_on=resolvers,
+            found=f"on {listing(resolvers)}, {name} resolves to {names.describe(resolvers[0], name)}, "
+            f"which is no address of {owner}{remark}",
+            expected=f"{names.owned[owner][0]} on every host",
+            fix=f"In /etc/hosts on {listing(resolvers)}, replace the line for {name} with: {names.owned[owner][0]} {name}",
+        )
+
+
+@rule("launcher-name-unresolvable")
+def workers_find_the_launcher(names: Names) -> Iterator[Finding]:
+    name = names.callback
+    if name and (lost := [host for host in names.answers if host != names.head and names.seen(host, name) is None]):
+        address = next(iter(names.owned[names.head]), "ADDRESS")
+        yield Finding(
+            cause="launcher-name-unresolvable",
+            hosts=lost,
+            found=f"{listing(lost)} cannot resolve {name}, the name by which mpiexec asks to be called back",
+            expected=f"{address}, the address of {names.head}",
+            fix=f"In /etc/hosts on {listing(lost)}, add: {address} {name}",
+        )
+
+
+def _is_localhost(name: str) -> bool:
+    return name.lower().startswith("localhost") or is_loopback(name)
+
+
+def check(cluster: Cluster) -> Outcome:
+    cluster.require_head(and_another=True)
+    build = cluster.build
+    owned = {
+        host: sorted((one["address"] for one in facts["interfaces"]), key=lambda a: a != cluster.addresses[host])
+        for host, facts in cluster.facts.items()
+    }
+    names = Names(
+        cluster.resolved,
+        cluster.names,
+        {host: facts["hostname"] for host, facts in cluster.facts.items()},
+        owned,
+        cluster.callback,
+        build.transport == "ch3" and not build.pinned_interface(cluster.head),
+        label(build.library),
+    )
+    findings = [*own_name_is_routable(names), *hosts_agree(names), *workers_find_the_launcher(names)]
+    lookups = sum(map(len, cluster.resolved.values()))
+    return Outcome(f"{counted(lookups, 'look-up')} on {counted(len(owned), 'host')}", findings)
+
+
+CHECK = Check("mpi.names", "Resolving every name on every host", check, deadline=90, after=("mpi.ssh",))

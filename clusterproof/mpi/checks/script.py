@@ -1,0 +1,74 @@
+"""The user's own script, once the cluster is proven: what fails now is the script's fault."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+
+from clusterproof.bundle import of_kind
+from clusterproof.engine import Check, Outcome
+from clusterproof.errors import BadInput
+from clusterproof.mpi.checks.world import every_slot
+from clusterproof.mpi.cluster import Cluster
+from clusterproof.mpi.job import Job, launch, ran_to_the_end
+from clusterproof.report.model import Finding
+from clusterproof.report.text import counted, listing
+from clusterproof.rules import excerpt, rule
+
+_TOO_BIG = (
+    r"(?i)truncat|does not fit in 'int'|Negative size passed|MPI_ERR_COUNT|mismatch(ed)? .*size|sizes do not match"
+)
+
+
+@rule("path-missing-on-peer")
+def script_is_everywhere(path: str, present: Mapping[str, bool]) -> Iterator[Finding]:
+    if hosts := [host for host, there in present.items() if not there]:
+        yield Finding(
+            cause="path-missing-on-peer",
+            hosts=hosts,
+            found=f"{path} cannot be read on {listing(hosts)}",
+            expected="the script at the same path on every host",
+            fix="Put it on the share, and run it from there.",
+        )
+
+
+@rule("one-rank-raises", "message-too-big-or-mismatched", "python-env-differs")
+def no_rank_raises(job: Job) -> Iterator[Finding]:
+    raised = of_kind("exception", job.records)
+    # When one rank dies, its peers' MPI calls fail too; the first cause is the error that is not such an echo.
+    too_big = [one for one in raised if re.search(_TOO_BIG, one["error"])]
+    errors = too_big or [one for one in raised if "mpi4py.MPI.Exception" not in one["traceback"]]
+    if not errors:
+        return
+    error, hosts = errors[0]["error"], list(dict.fromkeys(one["host"] for one in errors))
+    cause, fix = "one-rank-raises", "Mend the script. Run as `python -m mpi4py SCRIPT`, it aborts instead of hanging."
+    if too_big:
+        cause, fix = (
+            "message-too-big-or-mismatched",
+            "Make each receive buffer as large as its message, and send objects over 2 GiB with mpi4py.util.pkl5.",
+        )
+    elif error.startswith(("ModuleNotFoundError", "ImportError")):
+        cause, fix = "python-env-differs", f"Install the missing package on {listing(hosts)}."
+    trace = errors[0]["traceback"]
+    own_frames = trace[trace.find("\n  File", trace.rfind("runpy")) :]
+    yield Finding(
+        cause=cause,
+        hosts=hosts,
+        found=f"the cluster passed its checks, and the script raised on {listing(hosts)}: {error.splitlines()[0][:300]}",
+        expected=f"all {counted(job.size, 'rank')} to reach the end",
+        fix=fix,
+        evidence=excerpt(own_frames, 8),
+    )
+
+
+def check(cluster: Cluster) -> Outcome:
+    path = PurePosixPath(cluster.options.script or "")
+    if not path.is_absolute():
+        raise BadInput(f"--script {path} is not an absolute path", "Give the path that it has on the hosts.")
+    present = cluster.ask("software.readable", paths=[str(path)])
+    if findings := list(script_is_everywhere(str(path), {host: seen[0] for host, seen in present.items()})):
+        return Outcome(f"{path} is not on every host", findings)
+    job = launch(cluster, "script", [str(path)], slots=every_slot(cluster), cwd=str(path.parent), quiet=60)
+    return Outcome(f"{path} on {job.summary}", list(no_rank_raises(job)) or list(ran_to_the_end(job)))
+
+
+CHECK = Check("mpi.script", "Running your script", check, deadline=300, needs=("mpi.collectives",))

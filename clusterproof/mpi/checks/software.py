@@ -1,0 +1,120 @@
+"""The launcher, the MPI library and Python on every host."""
+
+from collections.abc import Iterator, Mapping
+
+from clusterproof.engine import Check, Outcome, Skip
+from clusterproof.mpi.build import Build, device, family, label, version
+from clusterproof.mpi.cluster import Cluster
+from clusterproof.mpi.compare import odd_ones
+from clusterproof.report.model import Finding
+from clusterproof.report.text import listing
+from clusterproof.rules import excerpt, rule, unknown
+
+_LAUNCHERS = {"hydra": "MPICH's Hydra", "open-mpi": "Open MPI's"}
+
+
+@rule("python-env-differs", "path-missing-on-peer", "unknown")
+def everything_is_there(build: Build) -> Iterator[Finding]:
+    """A host that lacks its whole environment gets one finding, not one for each part of it."""
+    answers = {host: found for host, found in build.hosts.items() if found}
+    if hung := [host for host in build.hosts if host not in answers]:
+        yield unknown(
+            f"looking for mpiexec and Python hangs on {listing(hung)}", "paths that are on no dead mount", hung
+        )
+    errors = {host: found["python_error"] or found["versions"]["error"] for host, found in answers.items()}
+    if broken := [host for host, error in errors.items() if error]:
+        yield Finding(
+            cause="python-env-differs",
+            hosts=broken,
+            found=f"{build.python} cannot load mpi4py and its MPI library on {listing(broken)}",
+            expected="one Python environment, at one path on every host",
+            fix=f"Install the same environment on {listing(broken)}, or name the right Python with --python.",
+            evidence=excerpt(errors[broken[0]], 4),
+        )
+    needed = set(answers[build.head]["proxies"]) if build.head in answers else set()
+    needed |= {"hydra_pmi_proxy"} if build.launcher == "hydra" and len(answers) > 1 else set()
+    lacking = {host: sorted(needed - set(found["proxies"])) for host, found in answers.items()}
+    if build.head in answers and not answers[build.head]["launcher"]:
+        lacking[build.head] = [build.mpiexec]
+    if hosts := [host for host, missing in lacking.items() if missing and host not in broken]:
+        yield Finding(
+            cause="path-missing-on-peer",
+            hosts=hosts,
+            found=f"{lacking[hosts[0]][0]} is missing or cannot run on {listing(hosts)}",
+            expected=f"the launcher's files beside {build.mpiexec} on every host",
+            fix=f"Install MPI at the same prefix on {listing(hosts)}, or name the right launcher with --mpiexec.",
+            evidence=excerpt(answers[hosts[0]]["launcher_error"], 4),
+        )
+
+
+@rule("launcher-library-mismatch", "mpich-version-skew")
+def one_mpi_everywhere(build: Build, architectures: Mapping[str, str]) -> Iterator[Finding]:
+    libraries = {host: library for host in build.hosts if (library := build.library_on(host))}
+    if crossed := [host for host, library in libraries.items() if build.launcher not in ("", family(library))]:
+        yield Finding(
+            cause="launcher-library-mismatch",
+            hosts=crossed,
+            found=f"{build.mpiexec} is {_LAUNCHERS[build.launcher]} launcher, but mpi4py on {listing(crossed)} loads "
+            f"{label(libraries[crossed[0]])}, so every rank there would be rank 0 of 1",
+            expected="a launcher and a library from the same MPI",
+            fix="Use the mpiexec that came with that library (--mpiexec), or rebuild mpi4py against the launcher's MPI: "
+            "pip install --force-reinstall --no-binary mpi4py mpi4py",
+        )
+    builds = {
+        host: (version(library), device(library), architectures[host], version(build.hosts[host]["launcher"]))
+        for host, library in libraries.items()
+        if host not in crossed
+    }
+    builds = {host: (*parts[:3], parts[3] or parts[0]) for host, parts in builds.items()}
+    usual, odd = odd_ones(builds) if builds else ((), [])
+    if odd:
+        series = {(tuple(v.split(".")[:2]), d, a, tuple(p.split(".")[:2])) for v, d, a, p in builds.values()}
+        described = {host: "library {} {} on {}, launcher {}".format(*parts) for host, parts in builds.items()}
+        yield Finding(
+            cause="mpich-version-skew",
+            severity="fail" if len(series) > 1 else "warn",
+            hosts=odd,
+            found=f"{odd[0]} has {described[odd[0]]}" + ("" if len(series) > 1 else ". Bug-fix releases usually mix"),
+            expected="library {} {} on {}, launcher {}, as on the other hosts".format(*usual),
+            fix=f"Install the others' MPI build on {listing(odd)}.",
+        )
+
+
+@rule("python-env-differs")
+def one_python_everywhere(build: Build) -> Iterator[Finding]:
+    versions = {host: build.hosts[host]["versions"] for host in build.hosts if build.library_on(host)}
+    table = {host: {"Python": ".".join(v["python"].split(".")[:2]), **v["packages"]} for host, v in versions.items()}
+    odd: dict[str, list[str]] = {}
+    absent = False
+    for name in next(iter(table.values()), {}):
+        present = {host: row[name] for host, row in table.items() if row[name]}
+        usual = odd_ones(present)[0] if present else None
+        for host in (host for host, row in table.items() if row[name] != usual):
+            odd.setdefault(host, []).append(f"{name} {table[host][name] or 'missing'}, not {usual}")
+            # A package that most hosts have is part of the cluster; one that a few have is someone's extra.
+            absent |= host not in present and len(present) * 2 >= len(table)
+    if odd:
+        yield Finding(
+            cause="python-env-differs",
+            severity="fail" if absent else "warn",
+            hosts=list(odd),
+            found="; ".join(f"{host} has {listing(differences)}" for host, differences in list(odd.items())[:3])
+            + ("" if absent else ". That is harmless until a job depends on the difference"),
+            expected="the same versions on every host",
+            fix=f"Install the others' versions into {build.python} on {listing(list(odd))}.",
+        )
+
+
+def check(cluster: Cluster) -> Outcome:
+    cluster.require_head()
+    build = cluster.build
+    share, unshared = cluster.share, cluster.blamed("share-not-mounted", "stale-handle", "share-server-unreachable")
+    if share and unshared and any(path.startswith(f"{share}/") for path in (build.python, build.mpiexec)):
+        raise Skip("needs mpi.share")
+    architectures = {host: facts["architecture"] for host, facts in cluster.facts.items()}
+    findings = [*everything_is_there(build), *one_mpi_everywhere(build, architectures), *one_python_everywhere(build)]
+    metrics = {"mpiexec": build.mpiexec, "python": build.python, "library": label(build.library)}
+    return Outcome(f"{label(build.library) or 'no MPI library'}, {build.python}", findings, metrics)
+
+
+CHECK = Check("mpi.software", "Comparing MPI and Python", check, deadline=90, after=("mpi.ssh", "mpi.share"))

@@ -1,0 +1,125 @@
+"""MPI itself: do the ranks form one world, each on the host that it was meant for?"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from clusterproof.bundle import Record, of_kind
+from clusterproof.engine import Check, Outcome
+from clusterproof.mpi.build import pin_variable, pinned_to
+from clusterproof.mpi.cluster import Cluster
+from clusterproof.mpi.compare import grouped
+from clusterproof.mpi.job import Job, launch, ran_to_the_end
+from clusterproof.report.model import Finding
+from clusterproof.report.text import counted, listing
+from clusterproof.rules import excerpt, rule, unknown
+
+
+@rule("launcher-library-mismatch", "unknown")
+def one_world(ranks: list[Record], slots: Mapping[str, int], library: str) -> Iterator[Finding]:
+    size, placed = sum(slots.values()), Counter(rank["host"] for rank in ranks)
+    if strays := [rank for rank in ranks if rank["size"] != size]:
+        pmix = "--with-pmix" in library
+        yield Finding(
+            cause="launcher-library-mismatch",
+            hosts=list(dict.fromkeys(rank["host"] for rank in strays)),
+            found=f"{counted(len(strays), 'rank')} started in a world of size {strays[0]['size']}",
+            expected=f"one world of size {size}",
+            fix="This MPICH is built for PMIx, which its own mpiexec does not speak, as in Ubuntu 24.04. Use another "
+            "build, such as `pip install mpich`."
+            if pmix
+            else "Use the mpiexec of the MPI that mpi4py loads (--mpiexec), or rebuild mpi4py against the launcher's.",
+        )
+    elif len(ranks) == size and (odd := [host for host in slots if placed[host] != slots[host]]):
+        yield unknown(f"{odd[0]} ran {counted(placed[odd[0]], 'rank')}", f"{slots[odd[0]]}, as in the host list", odd)
+
+
+@rule("oversubscribed")
+def a_cpu_for_each_rank(slots: Mapping[str, int], cpus: Mapping[str, int]) -> Iterator[Finding]:
+    for (count, available), hosts in grouped({host: (slots[host], cpus[host]) for host in slots}).items():
+        if count > available:
+            yield Finding(
+                cause="oversubscribed",
+                severity="warn",
+                hosts=hosts,
+                found=f"{count} ranks share {counted(available, 'CPU')} on {listing(hosts)}. "
+                "Results stay right, but ranks spin while they wait, so jobs can be many times slower",
+                expected="a CPU for each rank",
+                fix=f"Give {listing(hosts)} at most {counted(available, 'slot')}, or lift the affinity mask or CPU quota.",
+            )
+
+
+def exposed(
+    interfaces: Mapping[str, list[Mapping[str, Any]]], right: Mapping[str, str], pins: Mapping[str, str]
+) -> list[str]:
+    """The hosts on which the transport could pick another interface than the right one."""
+    return [
+        host
+        for host, pin in pins.items()
+        if (
+            right[host] not in pin.split(",")
+            if pin
+            else any(i["up"] and i["name"] != right[host] for i in interfaces[host])
+        )
+    ]
+
+
+@rule("wrong-interface")
+def right_interface(
+    interfaces: Mapping[str, list[Mapping[str, Any]]],
+    right: Mapping[str, str],
+    pins: Mapping[str, str],
+    variable: str,
+    failed: Job | None,
+) -> Iterator[Finding]:
+    """`failed` is the job that failed as things stand and passed with the interface pinned; None if it passed at once."""
+    hosts = exposed(interfaces, right, pins)
+    owners = Counter(one["address"] for host in interfaces.values() for one in host if one["up"])
+    if not failed:
+        hosts = [h for h in hosts if not pins[h] and any(owners[one["address"]] > 1 for one in interfaces[h])]
+    if hosts:
+        host = hosts[0]
+        others = [f"{one['name']} ({one['address']})" for one in interfaces[host] if one["name"] != right[host]]
+        state = f"is held to {pins[host]}" if pins[host] else f"may also pick {listing(others)}"
+        verdict = "The job fails so, and passes with the interface pinned" if failed else "This build has coped so far"
+        yield Finding(
+            cause="wrong-interface",
+            severity="fail" if failed else "warn",
+            hosts=hosts,
+            found=f"on {host}, MPI {state}. {verdict}",
+            expected=f"{right[host]}, the interface that the other hosts can reach",
+            fix=f"Set {variable}={right[host]} for the MPI user"
+            + ", with FI_PROVIDER=tcp." * variable.startswith("FI_"),
+            evidence=excerpt(failed.output, 4) if failed else [],
+        )
+
+
+def every_slot(cluster: Cluster) -> dict[str, int]:
+    """All slots, and at least two, since one rank alone proves nothing."""
+    return {host: max(cluster.slots(host), 2 if len(cluster.hosts) == 1 else 1) for host in cluster.hosts}
+
+
+def check(cluster: Cluster) -> Outcome:
+    build, slots = cluster.build, every_slot(cluster)
+    job = launch(cluster, "world", slots=slots, quiet=10)
+    findings = list(one_world(of_kind("rank", job.records), slots, build.library))
+    if len(slots) > 1 and not findings:
+        interfaces = {host: facts["interfaces"] for host, facts in cluster.facts.items()}
+        right = {host: cluster.interface(host)["name"] for host in slots}
+        pins = {host: build.pinned_interface(host) for host in slots}
+        pinned = {host: pinned_to(name) for host, name in right.items()}
+        # An extra interface is often harmless, so it is blamed only if pinning the right one cures the job.
+        if job.finished or (
+            exposed(interfaces, right, pins) and launch(cluster, "world", quiet=6, environments=pinned).finished
+        ):
+            failed = None if job.finished else job
+            findings += right_interface(interfaces, right, pins, pin_variable(build.transport), failed)
+    if not any(finding.severity == "fail" for finding in findings):
+        findings += ran_to_the_end(job)
+    cpus = {host: facts["cpus"] for host, facts in cluster.facts.items()}
+    findings += a_cpu_for_each_rank({host: cluster.slots(host) for host in slots}, cpus)
+    placed = Counter(rank["host"] for rank in of_kind("rank", job.records))
+    return Outcome(job.summary, findings, {"ranks": job.size, "placement": dict(placed)})
+
+
+CHECK = Check("mpi.world", "Starting MPI on every slot", check, deadline=300, needs=("mpi.launch",))

@@ -1,0 +1,226 @@
+"""The hosts of one run: asking them things at once, and the measurements that several checks rest on."""
+
+import base64
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
+from functools import cached_property
+from typing import Any
+
+from clusterproof.bundle import bundle
+from clusterproof.engine import Skip, in_background
+from clusterproof.errors import ClusterproofError
+from clusterproof.hosts.model import Host, HostList
+from clusterproof.mpi.addresses import is_address, mpi_address
+from clusterproof.mpi.agent import Agent, ProbeError
+from clusterproof.mpi.build import Build
+from clusterproof.mpi.ssh import LoginError
+from clusterproof.options import Options
+from clusterproof.report.model import Finding
+from clusterproof.rules import unknown
+
+Facts = dict[str, Any]
+# Up to this many hosts, every pair is measured. Above it, each host is measured against so many others.
+ALL_PAIRS_UP_TO = 64
+USUAL_SHARE = "/var/nfs"
+NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "fuse.glusterfs", "fuse.sshfs")
+
+
+class HostsLost(Exception):
+    """Hosts stopped answering in the middle of a check."""
+
+    def __init__(self, probe: str, reasons: Mapping[str, str]) -> None:
+        evidence = [f"{host}: {reason}" for host, reason in reasons.items()]
+        self.finding = unknown(f"the probe {probe} failed", "an answer from every host", reasons, evidence[:12])
+
+
+class Cluster:
+    def __init__(self, host_list: HostList, options: Options, kind: str) -> None:
+        self.host_list, self.options, self.kind = host_list, options, kind
+        self.hosts: dict[str, Host] = {host.name: host for host in host_list.hosts}
+        self.head = host_list.hosts[0].name
+        self.folder = f"/tmp/clusterproof-{secrets.token_hex(8)}"
+        self.agents = {name: Agent(host) for name, host in self.hosts.items()}
+        self.facts: dict[str, Facts] = {}  # of the hosts that were reached
+        self.findings: list[Finding] = []  # so far, so that a later check does not report their echoes
+        self._with_data: bool | None = None
+
+    @property
+    def provisioned(self) -> bool:
+        """Whether the roles describe this cluster, so that their layout can be expected."""
+        return self.kind in ("inventory", "lab")
+
+    def seconds(self, usual: float) -> float:
+        return usual * self.options.patience
+
+    def connect(self) -> dict[str, Exception]:
+        """Start the agent on every host. Returns why that failed where it did."""
+        step = self.seconds(8)
+        started = {
+            name: in_background(a.start, self.folder, self.options.python, step) for name, a in self.agents.items()
+        }
+        wait(started.values(), 2 * step + len(started) * self.seconds(0.5))
+        failures: dict[str, Exception] = {}
+        for name, future in started.items():
+            error = future.exception() if future.done() else LoginError("Connection timed out")
+            if isinstance(error, ClusterproofError) or not isinstance(error, Exception | None):
+                raise error
+            if error:
+                failures[name] = error
+        self.facts = self.ask("host.facts", [name for name in self.hosts if name not in failures])
+        return failures
+
+    def close(self) -> None:
+        # A host that never came up has nothing to clean, unless we are leaving while it starts.
+        patient = {name: self.seconds(6) if name in self.facts or not self.facts else 0 for name in self.agents}
+        wait([in_background(agent.stop, patient[name]) for name, agent in self.agents.items()], self.seconds(10))
+
+    def ask(
+        self,
+        probe: str,
+        hosts: Iterable[str] | None = None,
+        *,
+        within: float = 15,
+        may_hang: bool = False,
+        each: Callable[[str], Facts] = lambda _: {},
+        **arguments: Any,
+    ) -> dict[str, Any]:
+        """Each host's answer to a probe. With `may_hang`, a host that is still at it gives None."""
+        asked = {h: self.agents[h].ask(probe, **arguments, **each(h)) for h in (self.facts if hosts is None else hosts)}
+        wait(asked.values(), self.seconds(within))
+        answers, lost = {}, {}
+        for host, future in asked.items():
+            try:
+                answers[host] = future.result(0)
+            except TimeoutError:
+                answers[host] = None
+                if not may_hang:
+                    lost[host] = f"no answer within {self.seconds(within):.0f} s"
+            except ProbeError as error:
+                lost[host] = str(error)
+        if lost:
+            raise HostsLost(probe, lost)
+        return answers
+
+    def ask_head(self, probe: str, **arguments: Any) -> Any:
+        return self.ask(probe, [self.head], **arguments)[self.head]
+
+    def require_head(self, *, and_another: bool = False) -> None:
+        if self.head not in self.facts:
+            raise Skip("needs mpi.ssh")
+        if and_another and len(self.facts) < 2:
+            raise Skip("there is only one host" if len(self.hosts) == 1 else "needs mpi.ssh")
+
+    def blamed(self, *causes: str) -> set[str]:
+        return {host for f in self.findings if f.severity == "fail" and f.cause in causes for host in f.hosts}
+
+    def peers(self, host: str) -> list[str]:
+        """The hosts that `host` is measured against: all, or in a large cluster the head and its next neighbours."""
+        names = list(self.facts)
+        if host == self.head:
+            return names[1:]
+        index = names.index(host)
+        following = (names[index + 1 :] + names[:index])[: ALL_PAIRS_UP_TO - 1]
+        return following if self.head in following else [self.head, *following]
+
+    def slots(self, host: str) -> int:
+        return self.hosts[host].slots or min(int(self.facts[host]["cores"]), int(self.facts[host]["cpus"]))
+
+    def programs(self, *, with_data: bool = False) -> str:
+        """The path of the programs, which are put on every host when first needed."""
+        path = f"{self.folder}/programs.pyz"
+        if self._with_data is None or with_data > self._with_data:
+            content = base64.b64encode(bundle(with_data=with_data)).decode()
+            self.ask("jobs.install", within=30 + len(self.facts), path=path, content=content)
+            self._with_data = with_data
+        return path
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """The name by which the launcher knows each host. An inventory may list a host by its SSH address."""
+        names = {name: name for name in self.hosts}
+        for name, facts in self.facts.items():
+            if self.provisioned and is_address(name):
+                names[name] = mpi_address(facts, [self.hosts[name].mpi_address, name]) or name
+        return names
+
+    @cached_property
+    def resolved(self) -> dict[str, dict[str, Facts]]:
+        """How each host resolves the names that matter to it."""
+        head_names = [self.facts[self.head]["hostname"], self.callback or self.names[self.head]]
+
+        def wanted(host: str) -> Facts:
+            listed = self.hosts if len(self.hosts) <= ALL_PAIRS_UP_TO else [host, *self.peers(host)]
+            return {"names": sorted({*head_names, self.facts[host]["hostname"], *(self.names[h] for h in listed)})}
+
+        return self.ask("network.resolve", each=wanted, seconds=self.seconds(6))
+
+    @cached_property
+    def addresses(self) -> dict[str, str | None]:
+        """The address at which each host really is."""
+        votes: dict[str, Counter[str]] = {name: Counter() for name in self.names.values()}
+        for answers in self.resolved.values():
+            for name in answers.keys() & votes.keys():
+                votes[name][answers[name]["address"]] += 1
+        return {
+            host: mpi_address(facts, [self.hosts[host].mpi_address, *dict(votes[self.names[host]].most_common())])
+            for host, facts in self.facts.items()
+        }
+
+    def interface(self, host: str) -> Facts:
+        return next((i for i in self.facts[host]["interfaces"] if i["address"] == self.addresses[host]), {})
+
+    @cached_property
+    def build(self) -> Build:
+        """The launcher and Python that the head would use, and what each host makes of those paths."""
+        seconds = self.seconds(8)
+        asked = {"mpiexec": self.options.mpiexec, "python": self.options.python, "seconds": seconds}
+        found = self.ask_head("software.find", within=10, may_hang=True, **asked)
+        if found is None:
+            return Build("mpiexec", "python3", {}, dict.fromkeys([self.head]), self.head)
+        if not (found["has_mpiexec"] and found["has_mpi4py"]):  # the others show what the head should have
+            for other in filter(
+                None, self.ask("software.find", self.peers(self.head)[:4], may_hang=True, **asked).values()
+            ):
+                for key, proof in (("mpiexec", "has_mpiexec"), ("python", "has_mpi4py")):
+                    if other[proof] and not found[proof]:
+                        found |= {key: other[key], proof: True}
+        paths = {key: found[key] for key in ("mpiexec", "python", "environment")}
+        hosts = self.ask("software.inspect", within=11, may_hang=True, bundle=self.programs(), seconds=seconds, **paths)
+        return Build(found["mpiexec"], found["python"], found["environment"], hosts, self.head)
+
+    @cached_property
+    def callback(self) -> str | None:
+        """The name by which workers call the launcher back; Open MPI passes addresses instead."""
+        if self.build.launcher != "hydra":
+            return None
+        hosts = [self.names[host] for host in list(self.facts)[:2]]
+        name = self.ask_head("software.callback", mpiexec=self.build.mpiexec, hosts=hosts, seconds=self.seconds(3))
+        return str(name or self.names[self.head])
+
+    @property
+    def other_users(self) -> list[str]:
+        """The hosts for which a machinefile names a login of their own."""
+        return [
+            name
+            for name, host in self.hosts.items()
+            if host.ssh_user not in (None, self.options.user) and not host.mpi_user
+        ]
+
+    @cached_property
+    def mounts(self) -> dict[str, list[Facts]]:
+        return self.ask("share.mounts")
+
+    @cached_property
+    def share(self) -> str | None:
+        """The folder that was named, or the roles' own; else /var/nfs if it is there, or the most mounted NFS path."""
+        if named := self.options.share or self.host_list.settings.get("share"):
+            return str(named).rstrip("/") or "/"
+        if self.provisioned or self.kind == "local":
+            return USUAL_SHARE if self.provisioned else None
+        paths = Counter(m["path"] for table in self.mounts.values() for m in table if m["type"] in NETWORK_FILE_SYSTEMS)
+        if USUAL_SHARE in paths or not paths:
+            seen = self.ask("software.readable", within=5, may_hang=True, paths=[USUAL_SHARE]).values()
+            return USUAL_SHARE if paths or any(answer != [False] for answer in seen) else None
+        return str(paths.most_common(1)[0][0])

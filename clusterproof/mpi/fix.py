@@ -1,0 +1,76 @@
+"""`validate --fix`: show the repairs, ask, and make them."""
+
+import json
+import shlex
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from clusterproof.engine import Target
+from clusterproof.lab.layout import INVENTORY
+from clusterproof.mpi.cluster import Cluster
+from clusterproof.mpi.provision import play
+from clusterproof.mpi.repairs import repair_for
+from clusterproof.mpi.target import MpiTarget
+from clusterproof.report.model import Report
+from clusterproof.report.terminal import Terminal
+from clusterproof.report.text import listing
+
+
+def repair(
+    target: Target, report: Report, terminal: Terminal, confirm: Callable[[str], bool], login: str | None
+) -> bool:
+    """Repair what a finished run found. `login` is who has root's rights there. Returns whether anything changed."""
+    assert isinstance(target, MpiTarget)
+    cluster = target.cluster
+    repairs = list(dict.fromkeys(filter(None, (repair_for(finding, cluster) for finding in cluster.findings))))
+    if not repairs:
+        terminal.say(
+            "\nNo finding here has a safe repair; follow its Fix line." if cluster.findings else "\nNothing to repair."
+        )
+        return False
+    for finding in report.findings:
+        terminal.finding(finding)
+    variables = {"mpi_update_peers": False, "nfs_client_remount": True} | ({"ansible_user": login} if login else {})
+    commands = [["--limit", ",".join(one.hosts), "--tags", one.tags, "-e", json.dumps(variables)] for one in repairs]
+    with _inventory(cluster) as inventory:
+        for one, command in zip(repairs, commands, strict=True):
+            terminal.say(f"\n{one}", "bold")
+            preview = play(inventory, terminal, [*command, "--check", "--diff"])
+            if preview.failures or preview.unreachable:
+                for host, reason in (preview.failures | preview.unreachable).items():
+                    terminal.say(f"{host}: {reason}", "red")
+                terminal.say("Nothing was changed. A repair needs root or sudo; --fix-as names another login.")
+                return False
+        hosts = list(dict.fromkeys(host for one in repairs for host in one.hosts))
+        if not confirm(f"Make these changes on {listing(hosts)}? Each edited file keeps a dated copy beside it."):
+            return False
+        for command in commands:
+            play(inventory, terminal, command).raise_failure()
+    terminal.say("\nChecking again.\n", "bold")
+    return True
+
+
+@contextmanager
+def _inventory(cluster: Cluster) -> Iterator[Path]:
+    """The cluster's inventory, or for a machinefile one made of what was measured."""
+    if cluster.provisioned:
+        yield INVENTORY if cluster.kind == "lab" else Path(cluster.host_list.source)
+        return
+    hosts: dict[str, dict[str, Any]] = {}
+    for name in cluster.facts:
+        host = cluster.hosts[name]
+        values = {
+            "ansible_user": host.ssh_user,
+            "ansible_port": host.ssh_port,
+            "ansible_connection": "local" if host.local else None,
+            "ansible_ssh_common_args": shlex.join(host.ssh_options),
+            "mpi_address": cluster.addresses[name],
+        }
+        hosts[name] = {key: value for key, value in values.items() if value}
+    with tempfile.TemporaryDirectory(prefix="clusterproof-") as folder:
+        path = Path(folder, "inventory.json")
+        path.write_text(json.dumps({"mpi": {"hosts": hosts}}))
+        yield path

@@ -1,0 +1,161 @@
+"""Running the playbook, with live progress."""
+
+import difflib
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clusterproof import ansible
+from clusterproof.engine import Check, Outcome
+from clusterproof.errors import BadInput, ClusterproofError
+from clusterproof.hosts.inventory import read_inventory, readable_by_ansible
+from clusterproof.mpi.checks.login import logs_in_unattended
+from clusterproof.mpi.compare import grouped
+from clusterproof.report.model import Finding
+from clusterproof.report.terminal import Terminal
+from clusterproof.report.text import counted, listing
+from clusterproof.rules import unknown
+
+DEADLINE = 4 * 3600
+REFUSAL = "Nothing was changed."
+
+
+@dataclass
+class Run:
+    """What one run of a playbook did, or in check mode would do."""
+
+    changes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # task -> hosts
+    failures: dict[str, str] = field(default_factory=dict)
+    unreachable: dict[str, str] = field(default_factory=dict)
+    reached: set[str] = field(default_factory=set)
+
+    @property
+    def refusal(self) -> str:
+        return next((text[text.index(REFUSAL) :] for text in self.failures.values() if REFUSAL in text), "")
+
+    def raise_failure(self) -> None:
+        if self.refusal:
+            raise BadInput(self.refusal)
+        if self.failures:
+            lines = [f"{listing(hosts)}: {text}" for text, hosts in grouped(self.failures).items()]
+            raise ClusterproofError(
+                "the playbook failed on " + "\n".join(lines), "Mend that and run again; it goes on from there."
+            )
+
+
+def play(inventory: Path, terminal: Terminal, extra: Sequence[str] = (), playbook: str = "site.yml") -> Run:
+    """Run a playbook, printing each task that changes something, with its diff under --diff."""
+    run, complaints, shown = Run(), [], set()
+    task = ""
+
+    def close_task() -> None:
+        if task in run.changes and task not in shown:
+            shown.add(task)
+            terminal.say(
+                f"{'would' if '--check' in extra else 'done':<6}{task}  ({listing(sorted(set(run.changes[task])))})"
+            )
+            for line in diffs:
+                terminal.say(f"      {line}", {"+": "green", "-": "red"}.get(line[0], "dim"))
+        diffs.clear()
+
+    def follow(event: ansible.Event) -> None:
+        nonlocal task
+        kind, data = event["event"], event.get("event_data", {})
+        result, host = data.get("res", {}), data.get("host", "")
+        if kind == "playbook_on_task_start":
+            close_task()
+            task = data["name"].rpartition(" : ")[2].removeprefix("Would ")
+            task = task[:1].upper() + task[1:]
+            status.update(terminal.plain(task))
+        elif kind == "runner_on_ok":
+            run.reached.add(host)
+            if result.get("changed"):
+                run.changes[task].append(host)
+                diffs.extend(_diff(host, result) if "--diff" in extra else [])
+        elif kind == "runner_on_failed" and not data.get("ignore_errors"):
+            run.failures[host] = f"{task}: {_reason(result)}"
+        elif kind == "runner_on_unreachable" and "results" not in result:
+            run.unreachable[host] = _reason(result)
+        elif kind in ("error", "verbose") and event.get("stdout", "").strip():
+            complaints.append(event["stdout"].strip())
+
+    diffs: list[str] = []
+    with readable_by_ansible(inventory) as readable, terminal.console.status("Starting Ansible") as status:
+        path = str((ansible.PACKAGE / "playbooks").resolve() / playbook)
+        ending, code = ansible.run(follow, DEADLINE, playbook=path, inventory=str(readable), cmdline=shlex.join(extra))
+        close_task()
+    if code and not (run.failures or run.unreachable):
+        raise ClusterproofError(f"ansible-playbook ended with status {ending}", "\n".join(complaints[-8:]))
+    return run
+
+
+def provision(inventory: Path, terminal: Terminal, *, extra: Sequence[str] = ()) -> None:
+    """Run site.yml. Hosts that cannot be reached are left out, and validation then names them."""
+    read_inventory(inventory)  # for its errors, which are clearer than the playbook's
+    run = play(inventory, terminal, extra)
+    run.raise_failure()
+    if run.unreachable:
+        terminal.say(f"Left out, as unreachable: {listing(list(run.unreachable))}", "yellow")
+    if run.reached:
+        terminal.say(
+            f"site.yml: {counted(len(run.changes), 'task')} changed something on {counted(len(run.reached), 'host')}\n"
+        )
+
+
+class _Plan:
+    def __init__(self, inventory: Path, terminal: Terminal) -> None:
+        self.inventory, self.terminal, self.hosts = inventory, terminal, read_inventory(inventory).hosts
+        # The playbook has its own live view and must be cancellable by Ctrl-C, so it runs before the engine does.
+        self.run = play(inventory, terminal, ["--check", "--diff"])
+        self.checks = [Check("mpi.playbook", "Judging the check run", _Plan.judge, deadline=60)]
+
+    def judge(self) -> Outcome:
+        run = self.run
+        findings = list(logs_in_unattended("this machine", run.unreachable))
+        if run.refusal:
+            for problem in run.refusal.splitlines()[1:]:
+                hosts = [host.name for host in self.hosts if problem.startswith(f"{host.name}: ")]
+                fix = f"Change the host or {self.inventory} as said above."
+                expected = "hosts that site.yml can set up without harm"
+                findings.append(
+                    Finding(cause="inventory-conflict", hosts=hosts, found=problem, expected=expected, fix=fix)
+                )
+        else:
+            findings += [unknown(text, "the task to pass", hosts) for text, hosts in grouped(run.failures).items()]
+        summary = f"{counted(len(run.changes), 'task')} would change something on {counted(len(run.reached), 'host')}"
+        return Outcome(summary, findings, {"changes": dict(run.changes)}, inconclusive=not run.reached)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "kind": "mpi",
+            "plan": True,
+            "source": str(self.inventory),
+            "hosts": [{"name": h.name} for h in self.hosts],
+        }
+
+    def close(self) -> None:
+        """A check run starts nothing."""
+
+
+def plan_target(inventory: Path, terminal: Terminal) -> _Plan:
+    return _Plan(inventory, terminal)
+
+
+def _reason(result: dict[str, Any]) -> str:
+    failed = next((item for item in result.get("results", []) if item.get("failed")), result)
+    output = str(failed.get("stderr") or failed.get("module_stderr") or "").strip().splitlines()[-4:]
+    return "\n".join([str(failed.get("msg", "")).strip(), *output]).strip()
+
+
+def _diff(host: str, result: dict[str, Any]) -> Iterator[str]:
+    for item in result.get("results", [result]):
+        changes = item.get("diff") or []
+        for change in changes if isinstance(changes, list) else [changes]:
+            before, after = change.get("before"), change.get("after")
+            if item.get("changed") and isinstance(before, str) and isinstance(after, str) and before != after:
+                yield f"{host}: {str(change.get('before_header') or 'new file').removesuffix(' (content)')}"
+                lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), n=0, lineterm=""))[2:]
+                yield from (line[:160] for line in lines if not line.startswith("@@"))

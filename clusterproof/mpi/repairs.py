@@ -1,0 +1,49 @@
+"""Which part of the playbook mends a finding, and on which hosts."""
+
+from dataclasses import dataclass
+
+from clusterproof.mpi.cluster import Cluster
+from clusterproof.report.model import Finding
+
+_TAGS = {
+    "loopback-hostname": "hosts",
+    "launcher-name-unresolvable": "hosts",
+    "ssh-not-unattended": "hosts,account",
+    "python-env-differs": "runtime",
+    "path-missing-on-peer": "runtime",
+    "mpich-version-skew": "runtime",
+    "wrong-interface": "launcher",
+    "hostfile-wrong": "launcher",
+    "share-not-mounted": "share",
+    "stale-handle": "share",
+    "share-server-unreachable": "share",
+    "share-read-only": "share",
+    "locking-unavailable": "share",
+    "attribute-cache-lag": "share",
+}
+
+
+@dataclass(frozen=True)
+class Repair:
+    tags: str
+    hosts: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"ansible-playbook site.yml --limit {','.join(self.hosts)} --tags {self.tags}"
+
+
+def repair_for(finding: Finding, cluster: Cluster) -> Repair | None:
+    """None where no safe repair exists. On a cluster that someone else built, only names are ours to set."""
+    tags, hosts = _TAGS.get(finding.cause), list(finding.hosts if finding.mend_on is None else finding.mend_on)
+    if not tags or not hosts or cluster.kind == "local" or finding.check in ("mpi.ssh", "mpi.script"):
+        return None
+    if not cluster.provisioned and tags != "hosts":
+        return None
+    if finding.cause == "ssh-not-unattended":  # either end may be the one that changed
+        hosts.append(cluster.head)
+    if tags == "share":
+        if str(cluster.host_list.settings.get("share_exists")).lower() in ("true", "yes", "1"):
+            return None
+        if finding.cause in ("stale-handle", "share-read-only"):  # the export is part of it
+            hosts.append(cluster.host_list.settings.get("nfs_server", cluster.head))
+    return Repair(tags, tuple(host for host in cluster.facts if host in hosts))

@@ -1,0 +1,78 @@
+"""From --local, --lab, -i or -f to the hosts to prove."""
+
+import os
+import socket
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from clusterproof.errors import BadInput, require_extra
+from clusterproof.hosts import read_hosts
+from clusterproof.hosts.inventory import read_inventory
+from clusterproof.hosts.model import PLAIN_NAME, Host, HostList
+from clusterproof.lab.layout import INVENTORY, SSH_CONFIG, Lab
+from clusterproof.mpi.addresses import is_loopback
+from clusterproof.mpi.cluster import Cluster
+from clusterproof.mpi.target import MpiTarget
+from clusterproof.options import Options
+from clusterproof.textfile import read_bytes
+
+_SLOWNESS = {"container": 1, "uml": 4, "qemu": 10}
+_MOST_LOCAL_RANKS = 8
+
+
+def inventory_of(kind: str, value: Any) -> Path:
+    if kind == "lab":
+        Lab.load()
+        return INVENTORY
+    return Path(value)
+
+
+def open_cluster(kind: str, value: Any, options: Options) -> MpiTarget:
+    slowness = 1
+    if kind == "local":
+        hosts, options = _this_machine(options)
+    elif kind == "lab":
+        lab = Lab.load()
+        hosts, slowness = _lab_hosts(lab), _SLOWNESS[lab.machine]
+    else:
+        hosts = read_inventory(value) if kind == "inventory" else read_hosts(value)
+        kind = "inventory" if hosts.dialect == "Ansible" else kind
+    if options.user and not PLAIN_NAME.fullmatch(options.user):
+        raise BadInput(f"--user {options.user}: that is no user name")
+    if options.ssh_config:
+        read_bytes(Path(options.ssh_config))
+    for host in hosts.hosts:
+        if options.ssh_config:
+            host.ssh_options = [*host.ssh_options, "-F", str(Path(options.ssh_config).absolute())]
+        if kind == "machinefile":
+            # mpiexec logs in to no machine that it is already on, so that one needs no sshd.
+            host.local = _is_this_machine(host) and not (options.user or options.ssh_config)
+            host.ssh_user = host.ssh_user or options.user
+        else:
+            host.mpi_user = options.user or host.mpi_user
+    return MpiTarget(Cluster(hosts, replace(options, patience=options.patience * slowness), kind), slowness)
+
+
+def _this_machine(options: Options) -> tuple[HostList, Options]:
+    if not options.python:
+        require_extra("local", "mpi4py")
+    beside_python = Path(sys.executable).with_name("mpiexec")
+    mpiexec = options.mpiexec or (str(beside_python) if beside_python.exists() and not options.python else None)
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    host = Host("localhost", min(cpus, _MOST_LOCAL_RANKS), local=True)
+    return HostList([host], "this machine", "local"), replace(
+        options, python=options.python or sys.executable, mpiexec=mpiexec
+    )
+
+
+def _lab_hosts(lab: Lab) -> HostList:
+    """What the lab's inventory says, without the second that it takes to start Ansible."""
+    hosts = [Host(node.name, lab.slots, ssh_options=["-F", str(SSH_CONFIG)], mpi_user="mpi") for node in lab.nodes]
+    return HostList(hosts, "the lab", "Ansible", settings={"share_exists": lab.machine == "container"})
+
+
+def _is_this_machine(host: Host) -> bool:
+    own = ("localhost", socket.gethostname().lower())
+    return (host.name.lower() in own or is_loopback(host.name)) and not (host.ssh_port or host.ssh_user)

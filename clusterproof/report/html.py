@@ -1,0 +1,77 @@
+"""A report as one page that needs no other file, no script and no network."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from clusterproof import __version__
+from clusterproof.report import charts
+from clusterproof.report.model import Report
+from clusterproof.report.text import counted, headline, listing, printable, rows, size_in_bytes
+
+CHARTED_OPERATIONS = ("allreduce", "allgather", "alltoall", "bcast", "reduce_scatter")
+_OWN_TO_EACH_HOST = ("name", "hostname", "address")
+
+
+def to_html(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    metrics = {check.id: check.metrics for check in report.checks}
+    hosts = [host for host in report.target.get("hosts", []) if isinstance(host, dict)]
+    links, timings = metrics.get("mpi.links", {}), metrics.get("mpi.collectives", {}).get("timings", [])
+    page = environment.get_template("page.html").render(
+        report=report,
+        version=__version__,
+        headline=headline(report),
+        rows=rows,
+        listing=listing,
+        counted=counted,
+        size_in_bytes=size_in_bytes,
+        frame=charts,
+        links=links,
+        heat_map=charts.heat_map([host["name"] for host in hosts], links["links"]) if links.get("links") else None,
+        bandwidth=_bandwidth(timings),
+        loss=_loss(metrics.get("training", {}).get("losses", [])),
+        hosts=hosts,
+        **_facts(hosts),
+    )
+    return printable(page)
+
+
+def _bandwidth(timings: list[dict[str, Any]]) -> charts.Chart | None:
+    series = {
+        name: [(row["size_bytes"], row["bus_bandwidth_mb_s"]) for row in timings if row["operation"] == name]
+        for name in CHARTED_OPERATIONS
+    }
+    return charts.chart(
+        series, {row["size_bytes"]: size_in_bytes(row["size_bytes"]) for row in timings}, logarithmic=True
+    )
+
+
+def _loss(losses: list[float]) -> charts.Chart | None:
+    steps = {len(losses) * quarter // 4 for quarter in range(5)}
+    return charts.chart(
+        {"loss": list(enumerate(losses, 1))}, {step: str(step) for step in sorted(steps)}, logarithmic=False
+    )
+
+
+def _facts(hosts: list[dict[str, Any]]) -> dict[str, Any]:
+    """What all hosts have in common stands once. The rest gets a column, with its usual value."""
+    reached = [host for host in hosts if len(host) > 1]
+    common, columns = {}, {}
+    for key in dict.fromkeys(key for host in hosts for key in host):
+        values = Counter(str(host.get(key) or "") for host in reached or hosts)
+        if key == "hostname" and all(host.get(key) == host["name"] for host in reached):
+            continue
+        if key in _OWN_TO_EACH_HOST or len(values) > 1:
+            columns[key] = None if key in _OWN_TO_EACH_HOST else values.most_common(1)[0][0]
+        elif any(values):
+            common[key] = next(iter(values))
+    return {"common": common, "columns": columns}

@@ -1,0 +1,117 @@
+"""Starting a job, watching it make progress, and leaving none of it behind."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from ..workspace import identity
+from . import tools
+
+KEPT_OUTPUT = 100_000
+_closing = threading.Event()
+_starting = threading.Lock()
+
+
+def install(path: str, content: str) -> None:
+    partial = Path(f"{path}.{identity()}")
+    partial.write_bytes(base64.b64decode(content))
+    partial.replace(path)
+
+
+def prepare(folder: str, environment: dict[str, str | None]) -> None:
+    job = Path(folder, identity())
+    shutil.rmtree(job, ignore_errors=True)
+    job.mkdir()
+    (job / "environment.json").write_text(json.dumps(environment))
+
+
+def run(
+    folder: str, command: list[str], machinefile: str, cwd: str, env: dict[str, str], quiet: float, starting: float
+) -> dict[str, Any]:
+    """Run the launcher until it ends, or until no rank here has reported for `quiet` seconds.
+
+    Before any rank has reported a step, `starting` seconds are allowed instead.
+    """
+    job, log = Path(folder, identity()), Path(folder, "output")
+    Path(folder, "machinefile").write_text(machinefile)
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(log.open("wb"))
+        with _starting:
+            if _closing.is_set():
+                raise RuntimeError("the run is over")
+            process = stack.enter_context(tools.started(command, stdout=output, cwd=cwd, env={**os.environ, **env}))
+        heard, seen = time.monotonic(), ""
+        while process.poll() is None and time.monotonic() - heard < (quiet if '"step"' in seen else starting):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.25)
+            if seen != _records(job):
+                heard, seen = time.monotonic(), _records(job)
+        code = process.poll()
+        calling_back = _calling_back(folder) if code is None else []
+        if code is None:
+            sweep(folder, ranks_only=True)
+    with log.open("rb") as file:
+        kept = file.read(KEPT_OUTPUT)
+        file.seek(max(len(kept), log.stat().st_size - KEPT_OUTPUT))
+        kept += file.read()
+    return {"code": code, "output": kept.decode(errors="replace"), "marks": calling_back}
+
+
+def collect(folder: str, marks: list[str]) -> dict[str, Any]:
+    """End what is left of the job on this host, and return what its ranks recorded."""
+    sweep(folder, marks=marks)
+    job = Path(folder, identity())
+    return {"records": _records(job), "stacks": [stack for stack in map(tools.text, job.glob("*.stack")) if stack]}
+
+
+def sweep(folder: str, marks: list[str] | None = None, final: bool = False, ranks_only: bool = False) -> None:
+    """End this user's processes that carry the run's own random folder, or its launcher's address, as an argument."""
+    if final:
+        with _starting:
+            _closing.set()
+        for process in list(tools.running):
+            tools.end(process)
+    wanted = [f"{folder}/", *(marks or [])]
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        deadline = time.monotonic() + 1
+        for pid, command in _processes(wanted).items():
+            if not (ranks_only and "/machinefile\0" in command):
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
+        while _processes(wanted) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _records(job: Path) -> str:
+    return "\n".join(map(tools.text, sorted(job.glob("*.records"))))
+
+
+def _calling_back(folder: str) -> list[str]:
+    """The argument by which this job's proxies are known on hosts where no rank ever started."""
+    launchers = {str(pid) for pid in _processes([f"{folder}/machinefile"])}
+    marks = set()
+    for pid, command in _processes(["--control-port\0"]).items():
+        if tools.text(f"/proc/{pid}/stat").rpartition(") ")[2].split()[1:2] in [[one] for one in launchers]:
+            marks.add("--control-port\0" + command.partition("--control-port\0")[2].partition("\0")[0] + "\0")
+    return sorted(marks)
+
+
+def _processes(marks: list[str]) -> dict[int, str]:
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if entry.stat().st_uid == os.geteuid():
+                command = (entry / "cmdline").read_text(errors="replace")
+                if any(mark in command for mark in marks):
+                    found[int(entry.name)] = command
+    return found

@@ -1,0 +1,103 @@
+"""The site's own launcher, Python and MPI library."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from .. import MARKER
+from .tools import at_once, run, started, text
+
+LAUNCHERS = ("mpiexec", "mpiexec.hydra", "mpirun")
+USUAL_FOLDERS = ("/opt/clusterproof/bin", "/usr/local/bin", "/usr/lib64/mpich/bin", "/usr/lib64/openmpi/bin")
+STEERING = ("MPIR_", "MPICH_", "MPIEXEC_", "HYDRA_", "UCX_", "FI_", "OMPI_MCA_", "PRTE_MCA_")
+# A launcher hands all its variables to the ranks; these decide which files they load.
+LOADING = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "PYTHONHOME", "MPI4PY_LIBMPI", "MPI4PY_MPIABI")
+
+
+def find(mpiexec: str | None, python: str | None, seconds: float) -> dict[str, Any]:
+    """The launcher and the Python with mpi4py that the MPI user would get by typing their names."""
+    found = _find(mpiexec, python, seconds)
+    if not (found["has_mpiexec"] and found["has_mpi4py"]):
+        # Many sites set their paths, or load a module, only in an interactive shell.
+        script = f"echo; echo {MARKER}; env -0"
+        output = run([os.environ.get("SHELL", "/bin/sh"), "-l", "-i", "-c", script], seconds)[1]
+        pairs = [entry.partition("=") for entry in output.rpartition(f"{MARKER.strip()}\n")[2].split("\0")]
+        os.environ.update({name: value for name, _, value in pairs if name in LOADING or name.startswith(STEERING)})
+        found = _find(mpiexec, python, seconds)
+    found["environment"] = {k: v for k, v in os.environ.items() if k in LOADING or k.startswith(STEERING)}
+    return found
+
+
+def inspect(bundle: str, mpiexec: str, python: str, environment: dict[str, str], seconds: float) -> dict[str, Any]:
+    """What a rank would find on this host, given the launcher's environment."""
+    env = {**os.environ, **environment}
+    commands = [[mpiexec, "--version"], [python, bundle, "versions"]]
+    launcher, versions = (
+        result or (None, "") for result in at_once(lambda c: run(c, seconds, env), commands, seconds + 1)
+    )
+    record = re.search(f"{MARKER}(.*)", versions[1])
+    folders = [Path(mpiexec).parent, Path(mpiexec).resolve().parent]
+    proxies = [folder / name for folder in folders for name in ("hydra_pmi_proxy", "orted", "prted")]
+    return {
+        "launcher": launcher[1] if launcher[0] == 0 else "",
+        "launcher_error": launcher[1] if launcher[0] else "",
+        "proxies": sorted({proxy.name for proxy in proxies if os.access(proxy, os.X_OK)}),
+        "versions": json.loads(record.group(1)) if record else None,
+        "python_error": "" if record else versions[1] or f"{python} did not answer in {seconds:.0f} s",
+        "settings": {**_configured(Path(mpiexec), env), **{k: v for k, v in env.items() if k.startswith(STEERING)}},
+    }
+
+
+def callback(mpiexec: str, hosts: list[str], seconds: float) -> str | None:
+    """The name by which Hydra tells its proxies to call back. Its manual launcher prints that and starts nothing."""
+    with started([mpiexec, "-launcher", "manual", "-hosts", ",".join(hosts), "-ppn", "1", "true"]) as process:
+        names = (re.search(rb"--control-port (\S+):\d+", line) for line in process.stdout or ())
+        found = at_once(lambda _: next(filter(None, names), None), [None], seconds)[0]
+    return str(found.group(1), "utf-8") if found else None
+
+
+def readable(paths: list[str]) -> list[bool]:
+    return [os.access(path, os.R_OK) for path in paths]
+
+
+def read(path: str) -> str | None:
+    """A file's bytes, one character each."""
+    try:
+        return Path(path).read_bytes().decode("latin-1")
+    except OSError:
+        return None
+
+
+def _find(mpiexec: str | None, python: str | None, seconds: float) -> dict[str, Any]:
+    path = os.pathsep.join([os.environ.get("PATH", ""), *USUAL_FOLDERS])
+    launcher = next(
+        filter(None, (shutil.which(name, path=path) for name in ([mpiexec] if mpiexec else LAUNCHERS))), None
+    )
+    beside = [str(Path(launcher).with_name(name)) for name in ("python3", "python")] if launcher else []
+    names = [python] if python else ["python3", "python", *beside]
+    pythons = list(dict.fromkeys(filter(None, (shutil.which(name, path=path) for name in names))))
+    working = next((one for one in pythons if python or run([one, "-c", "import mpi4py"], seconds)[0] == 0), None)
+    return {
+        "mpiexec": launcher or mpiexec or LAUNCHERS[0],
+        "has_mpiexec": bool(launcher),
+        "python": working or python or next(iter(pythons), "python3"),
+        "has_mpi4py": bool(working),
+    }
+
+
+def _configured(mpiexec: Path, env: dict[str, str]) -> dict[str, str]:
+    """What UCX's and Open MPI's files set, under the names of the variables that would set the same."""
+    home = Path(env.get("HOME", "/"))
+    ucx = [Path("/etc/ucx"), home, Path(env.get("UCX_CONFIG_DIR", "/etc/ucx"))]
+    open_mpi = [mpiexec.parent.parent / "etc", Path("/etc/openmpi")]
+    files = [("", folder / "ucx.conf") for folder in ucx]
+    files += [("OMPI_MCA_", folder / "openmpi-mca-params.conf") for folder in open_mpi]
+    files.append(("OMPI_MCA_", home / ".openmpi/mca-params.conf"))
+    return {
+        prefix + key: value for prefix, file in files for key, value in re.findall(r"(?m)^(\w+) *= *(\S+)", text(file))
+    }

@@ -1,0 +1,77 @@
+"""What the probes have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from pathlib import Path
+from typing import Any, Callable, Iterable, Iterator, Sequence
+
+running: set[subprocess.Popen[bytes]] = set()
+
+
+def text(path: str | Path) -> str:
+    try:
+        return Path(path).read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def error_name(error: OSError) -> str:
+    return "ETIMEDOUT" if isinstance(error, socket.timeout) else errno.errorcode.get(error.errno or 0, str(error))
+
+
+def at_once(function: Callable[[Any], Any], items: Iterable[Any], seconds: float) -> list[Any]:
+    """`function` of every item, or None where it has not returned in time."""
+    items = list(items)
+    results = [None] * len(items)
+
+    def call(index: int) -> None:
+        results[index] = function(items[index])
+
+    threads = [threading.Thread(target=call, args=(index,), daemon=True) for index in range(len(items))]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return list(results)
+
+
+@contextlib.contextmanager
+def started(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """A child with no terminal to prompt on, which is ended with all its children on leaving."""
+    options.setdefault("stdout", subprocess.PIPE)
+    options.setdefault("cwd", "/")
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, start_new_session=True, **options
+    )
+    running.add(process)
+    try:
+        yield process
+    finally:
+        end(process)
+
+
+def end(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+    running.discard(process)
+
+
+def run(command: Sequence[str], seconds: float, env: dict[str, str] | None = None) -> tuple[int | None, str]:
+    """A command's exit code, None if it ran out of time, and its output."""
+    try:
+        with started(command, env=env) as process:
+            output = process.communicate(timeout=seconds)[0]
+            return process.returncode, output.decode(errors="replace")
+    except subprocess.TimeoutExpired as late:
+        return None, (late.output or b"").decode(errors="replace")
+    except OSError as error:
+        return 127, f"{command[0]}: {error.strerror}"

@@ -1,0 +1,36 @@
+"""The Python, packages and MPI library that a rank would load. MPI is not started."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from . import emit
+
+
+def main(arguments: list[str]) -> None:
+    library, error = "", ""
+    try:
+        import mpi4py
+
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+
+        library = MPI.Get_library_version().strip("\0")
+    except Exception as failure:
+        error = f"{type(failure).__name__}: {failure}"
+    packages = {name: _version(name) for name in ("mpi4py", "numpy", "tensorflow")}
+    emit("versions", python=platform.python_version(), packages=packages, library=library, error=error)
+
+
+def _version(name: str) -> str | None:
+    """Read from the name of the package's metadata, since importing TensorFlow takes seconds."""
+    spec = find_spec(name)
+    if spec is None or spec.origin is None:
+        return None
+    folders = sorted(path.name for path in Path(spec.origin).parent.parent.glob(f"{name}*-info"))
+    versions = [re.match(rf"{name}(?:_cpu|_gpu)?-(.+?)\.(?:dist|egg)-info", folder) for folder in folders]
+    return next((match.group(1) for match in versions if match), getattr(sys.modules.get(name), "__version__", "?"))

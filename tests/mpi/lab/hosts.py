@@ -1,0 +1,89 @@
+"""Driving a lab through the command line."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from clusterproof.lab.layout import INVENTORY, is_running
+from clusterproof.lab.prerequisites import obstacle
+from tests.support import ROOT, clusterproof, report_of
+
+NODES = ["node1", "node2", "node3"]
+
+
+def need_lab():
+    if reason := obstacle() or (is_running() and "a lab is already running"):
+        pytest.skip(reason)
+
+
+def succeeds(*arguments, **options):
+    result = clusterproof(*arguments, timeout=1800, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@contextmanager
+def lab(*flags, **variables):
+    """Bare hosts, with `variables` added to their inventory."""
+    need_lab()
+    succeeds("lab", "up", *flags)
+    try:
+        with INVENTORY.open("a") as inventory:
+            inventory.writelines(f"{name}={value}\n" for name, value in variables.items())
+        yield
+    finally:
+        succeeds("lab", "down")
+
+
+def on(host, command):
+    return succeeds("lab", "ssh", host, "--", command)
+
+
+def works_on(host, command):
+    return clusterproof("lab", "ssh", host, "--", command).returncode == 0
+
+
+def inventory_with(folder, hosts, **variables):
+    """The lab's inventory, with other host lines."""
+    settings = INVENTORY.read_text().partition("[mpi:vars]")[2] + "".join(f"{k}={v}\n" for k, v in variables.items())
+    path = folder / "hosts.ini"
+    path.write_text("[mpi]\n" + "\n".join(hosts) + f"\n[mpi:vars]{settings}")
+    return path
+
+
+def start_playbook(*flags, inventory=INVENTORY, name="site.yml", **options):
+    """ansible-playbook by itself, from the repository's root."""
+    command = [Path(sys.executable).with_name("ansible-playbook"), name, "-i", inventory, *flags]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, cwd=ROOT, env={**os.environ, "LC_ALL": "C.UTF-8"}, text=True, **streams, **options)
+
+
+def playbook(*flags, code=0, **options):
+    with start_playbook(*flags, **options) as process:
+        output = process.communicate(timeout=1800)[0]
+    assert process.returncode == code, output[-6000:]
+    return output
+
+
+def changes(output):
+    return sum(map(int, re.findall(r"changed=(\d+)", output)))
+
+
+def inject_and_score(scorecard, cause, form, hosts, *flags, repair=False):
+    """Break node2, validate, and if `repair` is set let --fix mend it."""
+    advice = succeeds("lab", "break", cause, "node2", "--form", form)
+    flags = [*advice.partition("validate ")[2].split(), *flags]
+    repaired = None
+    try:
+        report = report_of("validate", *flags)
+        if repair:
+            after = report_of("validate", *flags, "--fix", "--yes")
+            repaired = after["verdict"] == "pass" and cause not in [finding["cause"] for finding in after["findings"]]
+    finally:
+        clusterproof("lab", "break", cause, "node2", "--form", form, "--undo")
+    scorecard.record(cause, report, hosts=hosts, form=form, repaired=repaired)

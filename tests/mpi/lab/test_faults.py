@@ -1,0 +1,110 @@
+"""Faults injected into a cluster that site.yml built."""
+
+import os
+
+import pytest
+
+from tests.mpi.lab.hosts import NODES, inject_and_score, lab, on, playbook, succeeds
+from tests.support import clusterproof, named, report_of, statuses
+
+pytestmark = [pytest.mark.lab, pytest.mark.faults]
+NODE1, NODE2 = ["node1"], ["node2"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with lab("--slots", "2", mpi_runtime_tensorflow=False):
+        playbook()
+        yield
+
+
+def test_twenty_healthy_runs_give_no_failure():
+    for _ in range(20):
+        assert report_of("validate", "--lab", "--quick")["verdict"] == "pass"
+    assert not "".join(
+        on(node, "ls -d /tmp/clusterproof-* /var/nfs/.clusterproof-* 2>/dev/null; true") for node in NODES
+    )
+
+
+@pytest.mark.parametrize(
+    ("cause", "form", "hosts", "repair"),
+    [
+        ("loopback-hostname", "own-name", NODE2, True),
+        ("loopback-hostname", "disagree", NODE2, False),
+        ("launcher-name-unresolvable", "entry-missing", NODE2, True),
+        ("firewall-or-port-range", "drop", NODE2, False),
+        ("firewall-or-port-range", "reject", NODE2, False),
+        ("firewall-or-port-range", "one-link", ["node2", "node3"], False),
+        ("mtu-mismatch", "switch-port", NODE2, False),
+        ("ssh-not-unattended", "key-missing", NODE2, False),
+        ("ssh-not-unattended", "open-folder", NODE2, True),
+        ("ssh-not-unattended", "host-key-unknown", NODE2, True),
+        ("share-not-mounted", "unmounted", NODE2, False),
+        ("share-read-only", "mounted-so", NODE2, False),
+        ("uid-gid-mismatch", "other-uid", NODE2, False),
+        ("python-env-differs", "package-missing", NODE2, True),
+        ("path-missing-on-peer", "proxy-missing", NODE2, False),
+        ("mpich-version-skew", "debian-library", NODE2, True),
+        ("hostfile-wrong", "open-mpi-syntax", NODE1, True),
+        ("wrong-interface", "pinned-to-a-vpn", NODE2, True),
+        ("wrong-interface", "docker", NODES, False),
+        ("oversubscribed", "one-cpu", NODE2, False),
+        ("one-rank-raises", "before-a-barrier", NODE2, False),
+        ("message-too-big-or-mismatched", "small-buffer", NODE2, False),
+        ("launcher-library-mismatch", "open-mpi", NODES, False),
+    ],
+)
+def test_fault(scorecard, cause, form, hosts, repair):
+    if cause == "oversubscribed" and len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("every host is oversubscribed on a machine with one CPU")
+    inject_and_score(scorecard, cause, form, hosts, "--quick", repair=repair)
+
+
+@pytest.mark.parametrize(("cause", "hosts"), [("slow-host", NODE2), ("slow-link", ["node2", "node3"])])
+def test_slowness(scorecard, cause, hosts):
+    inject_and_score(scorecard, cause, "shaped", hosts, "--quick")
+
+
+def test_baseline_notices_a_host_that_became_slow(tmp_path):
+    succeeds("validate", "--lab", "--quick", "--json", tmp_path / "before.json")
+    succeeds("lab", "break", "slow-host", "node3")
+    report = report_of("validate", "--lab", "--quick", "--baseline", tmp_path / "before.json")
+    succeeds("lab", "break", "slow-host", "node3", "--undo")
+    assert any(cause == "slower-than-baseline" and "node3" in hosts for cause, hosts in named(report))
+
+
+def test_two_faults_at_once_are_both_named():
+    faults = [("firewall-or-port-range", "node3", "--form", "reject"), ("python-env-differs", "node2")]
+    for fault in faults:
+        succeeds("lab", "break", *fault)
+    report = report_of("validate", "--lab")
+    for fault in faults:
+        succeeds("lab", "break", *fault, "--undo")
+    assert named(report, "fail") == [("firewall-or-port-range", ["node3"]), ("python-env-differs", NODE2)]
+
+
+def test_fix_asks_first_and_keeps_a_copy():
+    succeeds("lab", "break", "loopback-hostname", "node3")
+    unasked = clusterproof("validate", "--lab", "--only", "mpi.names", "--fix")
+    assert unasked.returncode == 2
+    assert "-127.0.1.1 node3" in unasked.stdout
+    assert on("node3", "head -n 1 /etc/hosts; rm -f /etc/hosts.*~") == "127.0.1.1 node3\n"
+    succeeds("validate", "--lab", "--only", "mpi.names", "--fix", "--yes")
+    assert on("node3", "head -qn 1 /etc/hosts.*~") == "127.0.1.1 node3\n"
+
+
+def test_a_fault_that_no_rule_explains_is_unknown_with_evidence():
+    hook = "/opt/clusterproof/lib/python3.11/site-packages/fault.pth"
+    on("node3", f"""echo 'import os; "PMI_RANK" in os.environ and os.abort()' > {hook}""")
+    report = report_of("validate", "--lab", "--quick")
+    on("node3", f"rm {hook}")
+    assert named(report, "fail") == [("unknown", ["node3"])]
+    assert report["findings"][0]["evidence"]
+
+
+def test_a_stopped_host(scorecard):
+    succeeds("lab", "stop", "node3")
+    report = report_of("validate", "--lab")
+    succeeds("lab", "start", "node3")
+    scorecard.record("ssh-not-unattended", report, hosts=["node3"], form="powered-off")
+    assert (report["verdict"], statuses(report)["mpi.launch"]) == ("fail", "skip")

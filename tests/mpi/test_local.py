@@ -1,0 +1,133 @@
+"""The whole ladder on this machine, with the real MPICH and TensorFlow, and proof that it can fail."""
+
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import COMMAND, clusterproof, metrics, named, report_of, statuses, wait_until
+
+SABOTAGE = """
+import os, sys, time
+if "PMI_RANK" in os.environ and sys.orig_argv[2:3] == [{program!r}]:
+    from mpi4py import MPI
+
+    class World(MPI.Intracomm):
+        def {method}(self, send, receive, *more):
+            {body}
+
+    MPI.COMM_WORLD = World(MPI.COMM_WORLD)
+"""
+
+
+def sabotage(folder, program, method, *body):
+    """The environment in which one method of MPI misbehaves in one program."""
+    (folder / "sitecustomize.py").write_text(SABOTAGE.format(program=program, method=method, body="; ".join(body)))
+    return {"PYTHONPATH": str(folder)}
+
+
+def processes_with(text):
+    found = []
+    for file in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            found += [file.parent] * (text.encode() in file.read_bytes())
+        except OSError:
+            continue
+    return found
+
+
+def test_healthy(tmp_path):
+    report = report_of("validate", "--local", "--share", tmp_path, "--junit", tmp_path / "out/junit.xml")
+    assert report["verdict"] == "pass"
+    assert {statuses(report)[check] for check in ("mpi.share", "mpi.world", "mpi.collectives", "training")} == {"pass"}
+    timings = metrics(report, "mpi.collectives")["timings"]
+    assert len({row["operation"] for row in timings}) == 12
+    assert (min(row["size_bytes"] for row in timings), max(row["size_bytes"] for row in timings)) == (8, 2**24)
+    assert metrics(report, "training")["accuracy"] >= 0.9
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("method", ["Allreduce", "Alltoallv"])
+def test_one_corrupted_bit(tmp_path, method):
+    env = sabotage(tmp_path, "collectives", method, f"super().{method}(send, receive)", "receive[0][-8] ^= self.rank")
+    report = report_of("validate", "--local", "--quick", env=env)
+    assert named(report, "fail") == [("unknown", ["localhost"])]
+    assert f"{method} of 8 bytes: rank 1 on localhost got" in report["findings"][0]["evidence"][0]
+
+
+def test_workers_that_skip_the_allreduce(tmp_path):
+    env = sabotage(tmp_path, "training", "Allreduce", "receive[:] = send")
+    report = report_of("validate", "--local", "--quick", "--only", "training", env=env)
+    assert statuses(report)["training"] == "fail"
+    assert "2 different sets of weights" in report["findings"][0]["found"]
+
+
+def test_the_cpu_fails_where_a_gpu_was_asked_for():
+    env = {"CUDA_VISIBLE_DEVICES": ""}
+    report = report_of("validate", "--local", "--quick", "--only", "training", "--gpus", "1", "--workers", "1", env=env)
+    assert named(report, "fail") == [("tensorflow-sees-no-gpu", ["localhost"])]
+
+
+def test_a_world_of_size_one(tmp_path):
+    deaf = tmp_path / "python"
+    deaf.write_text(f'#!/bin/sh\nunset PMI_FD PMI_RANK PMI_SIZE\nexec "{sys.executable}" "$@"\n')
+    deaf.chmod(0o755)
+    report = report_of("validate", "--local", "--python", deaf, "--mpiexec", Path(sys.executable).with_name("mpiexec"))
+    assert named(report, "fail") == [("launcher-library-mismatch", ["localhost"])]
+    assert statuses(report)["mpi.collectives"] == "skip"
+
+
+def test_a_stopped_host(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        (tmp_path / "config").write_text(f"Host gone\n  HostName 127.0.0.1\n  Port {closed.getsockname()[1]}\n")
+        (tmp_path / "machinefile").write_text("gone\n")
+        report = report_of("validate", "-f", tmp_path / "machinefile", "--ssh-config", tmp_path / "config")
+    assert (report["verdict"], named(report)) == ("inconclusive", [("ssh-not-unattended", ["gone"])])
+
+
+def test_a_hang_becomes_a_finding_and_leaves_no_rank(tmp_path):
+    env = sabotage(tmp_path, "collectives", "Reduce", "time.sleep(3600)")
+    report = report_of("validate", "--local", "--quick", "--patience", "0.4", env=env)
+    assert "collectives hung at: Reduce of 8 bytes" in report["findings"][0]["found"]
+    assert "sitecustomize.py" in report["findings"][0]["evidence"][0]
+    assert not processes_with(str(tmp_path))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_ending_the_command_leaves_nothing(tmp_path, monkeypatch, ending):
+    note = tmp_path / "bundle"
+    hang = [f"open({str(note)!r}, 'w').write(sys.orig_argv[1])", "time.sleep(3600)"]
+    monkeypatch.setenv("PYTHONPATH", sabotage(tmp_path, "collectives", "Reduce", *hang)["PYTHONPATH"])
+    with subprocess.Popen([*COMMAND, "validate", "--local", "--quick"], stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: note.exists() and note.read_text())
+        process.send_signal(ending)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == (-ending if ending == signal.SIGKILL else 130)
+    wait_until(lambda: not processes_with(str(tmp_path)) and not Path(note.read_text()).parent.exists(), seconds=20)
+
+
+def test_own_script(tmp_path):
+    (tmp_path / "job.py").write_text("from mpi4py import MPI\n1 / MPI.COMM_WORLD.rank\nMPI.COMM_WORLD.Barrier()\n")
+    report = report_of("validate", "--local", "--quick", "--script", tmp_path / "job.py")
+    assert named(report, "fail") == [("one-rank-raises", ["localhost"])]
+    assert 'job.py", line 2' in report["findings"][0]["evidence"][0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "no target given"),
+        (["--local", "--lab"], "several targets"),
+        (["--local", "--only", "mpi.colectives"], "Did you mean mpi.collectives?"),
+        (["--local", "--json", "-", "--junit", "-"], "the same place"),
+        (["--local", "--baseline", __file__], "is no report"),
+    ],
+)
+def test_bad_usage(arguments, message):
+    result = clusterproof("validate", *arguments)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
