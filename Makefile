@@ -33,7 +33,7 @@ bench: install
 	$(BIN)/python -m benchmarks build/bench.json
 
 test-mpi: install
-	$(LAB) tests/mpi
+	$(LAB) tests/mpi tests/report
 
 test-nfs: install
 	$(LAB) tests/nfs

@@ -7,9 +7,9 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from io import BufferedReader
+from io import BufferedIOBase, BufferedReader
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import cast
 
 from clusterproof.causes import Cause, catalogue
 from clusterproof.errors import BadInput
@@ -43,7 +43,7 @@ class Suspect:
         return list(dict.fromkeys(f"line {number}: {line}" for _, number, line in strongest))[:MOST_LINES]
 
 
-def blocks(stream: BinaryIO) -> Iterator[str]:
+def blocks(stream: BufferedIOBase) -> Iterator[str]:
     """The stream as text, in pieces that end at a line's end where a line fits in one."""
     raw = stream.read(BLOCK)
     decoder = codecs.getincrementaldecoder(detect_encoding(raw))(errors="replace")
@@ -116,9 +116,9 @@ def explain_file(name: str) -> list[Finding]:
             yield piece
 
     try:
-        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
-            packed = cast(BufferedReader, file).peek(2).startswith(b"\x1f\x8b")
-            findings = explain(remembering(blocks(cast(BinaryIO, gzip.open(file)) if packed else file)))
+        with cast(BufferedReader, sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
+            packed = file.peek(2).startswith(b"\x1f\x8b")
+            findings = explain(remembering(blocks(gzip.GzipFile(fileobj=file) if packed else file)))
     except (OSError, EOFError, zlib.error) as error:
         raise BadInput(
             f"{name}: {getattr(error, 'strerror', None) or error}", "Check the path and the file."

@@ -112,7 +112,7 @@ def used_the_gpu(workers: list[Record], gpu: bool | Collection[str]) -> Iterator
 
 def _learned(chief: Record, hosts: list[str]) -> Iterator[Finding]:
     """The bar is set for the bundled digits. A team that was given other data trains on both, and must learn both."""
-    on_digits = chief.get("sample_accuracy", chief["accuracy"])
+    on_digits = chief["sample_accuracy" if "sample_accuracy" in chief else "accuracy"]
     if not on_digits >= MINIMUM_ACCURACY:
         yield unknown(f"held-out accuracy is {on_digits:.1%}", f"at least {MINIMUM_ACCURACY:.0%}", hosts)
     elif "guessing" in chief and not chief["accuracy"] >= (bar := min((1 + chief["guessing"]) / 2, MINIMUM_ACCURACY)):

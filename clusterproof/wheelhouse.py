@@ -13,14 +13,23 @@ CONSTRAINTS = Path(__file__).parent / "roles/mpi_runtime/files/constraints.txt"
 _TAGS = ["manylinux1", "manylinux2010", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, 36))]
 
 
-def build(folder: Path, python: str, gpu: bool = False, packages: Sequence[str] = (), architecture: str = "") -> None:
+def build(
+    folder: Path,
+    python: str,
+    tensorflow: bool = True,
+    gpu: bool = False,
+    packages: Sequence[str] = (),
+    architecture: str = "",
+) -> None:
     architecture = architecture or platform.machine()
-    tensorflow = ["tensorflow-cpu" if architecture == "x86_64" else "tensorflow"] + ["tensorflow[and-cuda]"] * gpu
+    wanted = ["mpich", "mpi4py", "numpy", *packages]
+    wanted += ["tensorflow-cpu" if architecture == "x86_64" else "tensorflow"] if tensorflow else []
+    wanted += ["tensorflow[and-cuda]"] if gpu else []
     command = [
         *(sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={folder}"),
         *(f"--python-version={python}", f"--constraint={CONSTRAINTS}"),
         *(f"--platform={tag}_{architecture}" for tag in _TAGS),
-        *("--", "mpich", "mpi4py", *tensorflow, *packages),
+        *("--", *wanted),
     ]
     try:
         result = subprocess.run(command, capture_output=True, text=True, timeout=3600)

@@ -24,8 +24,8 @@ def open_location(location: str, profile: str | None = None) -> storage.Store:
     if not location or re.fullmatch(r"\w+:/*", location):
         raise BadInput(f"{location!r} names no place", _FORMS)
     if profile and location.removeprefix("dbfs:").startswith("/Volumes/"):
+        from clusterproof.data.connection import connect
         from clusterproof.data.volume import Volume
-        from clusterproof.spark.connection import connect
 
         return Volume(location.removeprefix("dbfs:"), connect(profile=profile))
     if driver := storage.DRIVERS.get(location.partition("://")[0] if "://" in location else ""):

@@ -16,7 +16,7 @@ from clusterproof import ansible
 from clusterproof.errors import BadInput, CouldNotCheck, suggest
 from clusterproof.hosts import ranges
 from clusterproof.hosts.model import MOST_HOSTS, PLAIN_NAME, Host, HostList
-from clusterproof.textfile import decode, read_bytes
+from clusterproof.textfile import decode, read_bytes, read_text
 
 GROUP = "mpi"
 DEADLINE = 120
@@ -31,6 +31,7 @@ _VARIABLES = {
     "common_args": ("ansible_ssh_common_args",),
     "extra_args": ("ansible_ssh_extra_args",),
     "connection": ("ansible_connection",),
+    "tensorflow": ("mpi_runtime_tensorflow",),
     **{
         name: (f"mpi_{name}",)
         for name in ("slots", "gpus", "address", "user", "head", "share", "share_exists", "nfs_server")
@@ -86,7 +87,9 @@ def read_inventory(path: Path, *, any_group: bool = False) -> HostList:
     if head not in values:
         raise BadInput(f"{path}: mpi_head is {head}, which is not in the group mpi", suggest(str(head), names))
     hosts = [_host(name, values[name], path) for name in sorted(names, key=lambda name: name != head)]
-    settings = {key: value for key, value in values[head].items() if key in ("share", "share_exists", "nfs_server")}
+    settings = {key: value for key, value in values[head].items() if key in ("share", "nfs_server")}
+    for key, default in (("share_exists", False), ("tensorflow", True)):
+        settings[key] = str(values[head].get(key, default)).lower() in ("true", "yes", "on", "1")
     return HostList(hosts, str(path), "Ansible", settings=settings)
 
 
@@ -118,11 +121,25 @@ def _list(readable: Path, path: Path) -> dict[str, Any]:
             r"(?m)^\[(?:WARNING|ERROR)\]: (?:Failed to parse inventory with '\w+' plugin: )?(.*)", result.stderr
         )
         reasons = [reason for reason in reasons if "no root 'plugin' key" not in reason]
-        line = "".join(f", line {number}" for number in re.findall(r"(?m)^Origin: .*?:(\d+)", result.stderr)[:1])
         reason = next(iter(reasons), result.stderr.strip()[-300:]).replace(str(readable), str(path))
+        reason = reason.removeprefix("Failed to parse inventory: ")
+        numbers = re.findall(r"(?m)^Origin: .*?:(\d+)", result.stderr) or _lines_holding(reason, readable)
+        line = f", line {numbers[0]}" if numbers else ""
+        reason = re.sub(r"(host definition) '.*'", r"\1", reason)
+        if numbers and readable.is_file() and "pass" in read_text(readable).split("\n")[int(numbers[0]) - 1].lower():
+            reason = "this line, which holds a password, cannot be read; check its quotes and spaces"
         raise BadInput(f"{path}{line}: {reason}", "Ansible cannot read this inventory; mend that and run again.")
     listing: dict[str, Any] = json.loads(result.stdout)
     return listing
+
+
+def _lines_holding(reason: str, inventory: Path) -> list[int]:
+    """Ansible's INI reader names the word that it stumbled on, but not its line."""
+    words = re.findall(r"got: (.+)|'(.+)'|(\[[^]]+\])", reason)
+    if not words or not inventory.is_file():
+        return []
+    culprit = re.compile(rf"(?<!\S){re.escape(''.join(words[0]))}(?!\S)")
+    return [number for number, line in enumerate(read_text(inventory).split("\n"), 1) if culprit.search(line)]
 
 
 def _members(listing: dict[str, Any], group: str) -> list[str]:
@@ -141,14 +158,18 @@ def _evaluate(readable: Path, path: Path, variables: dict[str, dict[str, Any]]) 
         if event["event"] in ("runner_on_ok", "runner_on_failed"):
             results[event["event_data"]["host"]] = event["event_data"]["res"]["msg"]
 
-    template = f"{{{{ dict({_WANTED} | zip(query('vars', *{_WANTED}, default=none))) }}}}"
-    pattern, arguments = ",".join(variables), json.dumps({"msg": template})
-    ansible.run(keep, DEADLINE, inventory=str(readable), host_pattern=pattern, module="debug", module_args=arguments)
+    template = f"{{{{ dict({_WANTED} | zip(query('vars', *{_WANTED}, default=''))) }}}}"
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as playbook:
+        json.dump(
+            [{"hosts": list(variables), "gather_facts": False, "tasks": [{"debug": {"msg": template}}]}], playbook
+        )
+        playbook.flush()
+        ansible.run(keep, DEADLINE, inventory=str(readable), playbook=playbook.name)
     for name in variables:
         if not isinstance(results.get(name), dict):
             hint = "Define what it uses. For a vault, set ANSIBLE_VAULT_PASSWORD_FILE."
             raise BadInput(f"{path}: a variable of {name} cannot be evaluated: {results.get(name, '')}", hint)
-    return results
+    return {name: {key: results[name][key] for key in variables[name]} for name in variables}
 
 
 def _plain(value: Any) -> Any:

@@ -64,7 +64,7 @@ def _bootstrap(folder: Path, debian: str) -> None:
         *("mmdebstrap", "--mode=root", "--variant=apt", "--skip=cleanup/apt/lists", f"--include={BARE}"),
         *(f"--dpkgopt={option}" for option in ("force-unsafe-io", "path-exclude=/usr/share/doc/*")),
         *(f"--dpkgopt=path-exclude=/usr/share/{unread}/*" for unread in ("locale", "man")),
-        *(RELEASES[debian][0], root, *own_mirrors[:1]),
+        *(RELEASES[debian][0], str(root), *own_mirrors[:1]),
         deadline=1800,
     )
     (debs / "partial").mkdir(parents=True)

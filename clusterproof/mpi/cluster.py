@@ -1,6 +1,7 @@
 """The hosts of one run: asking them things at once, and the measurements that several checks rest on."""
 
 import base64
+import math
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -44,6 +45,7 @@ class Cluster:
         self.agents = {name: Agent(host) for name, host in self.hosts.items()}
         self.facts: dict[str, Facts] = {}  # of the hosts that were reached
         self.findings: list[Finding] = []  # so far, so that a later check does not report their echoes
+        self.slowest_link_mb_s = math.inf
         self._with_data: bool | None = None
 
     @property
@@ -111,6 +113,12 @@ class Cluster:
             raise Skip("needs mpi.ssh")
         if and_another and len(self.facts) < 2:
             raise Skip("there is only one host" if len(self.hosts) == 1 else "needs mpi.ssh")
+
+    def require_no_failure(self, *checks: str) -> None:
+        """Like a check's `needs`, for checks that are skipped on a single host, which must stop nothing."""
+        for finding in self.findings:
+            if finding.severity == "fail" and finding.check in checks:
+                raise Skip(f"needs {finding.check}")
 
     def blamed(self, *causes: str) -> set[str]:
         return {host for f in self.findings if f.severity == "fail" and f.cause in causes for host in f.hosts}
@@ -196,7 +204,7 @@ class Cluster:
         if self.build.launcher != "hydra":
             return None
         hosts = [self.names[host] for host in list(self.facts)[:2]]
-        name = self.ask_head("software.callback", mpiexec=self.build.mpiexec, hosts=hosts, seconds=self.seconds(3))
+        name = self.ask_head("software.callback", mpiexec=self.build.mpiexec, names=hosts, seconds=self.seconds(3))
         return str(name or self.names[self.head])
 
     @property
@@ -214,13 +222,17 @@ class Cluster:
 
     @cached_property
     def share(self) -> str | None:
-        """The folder that was named, or the roles' own; else /var/nfs if it is there, or the most mounted NFS path."""
+        """The folder that was named, or the roles' own. Else a guess: /var/nfs, or a network mount that is ours."""
         if named := self.options.share or self.host_list.settings.get("share"):
             return str(named).rstrip("/") or "/"
         if self.provisioned or self.kind == "local":
             return USUAL_SHARE if self.provisioned else None
-        paths = Counter(m["path"] for table in self.mounts.values() for m in table if m["type"] in NETWORK_FILE_SYSTEMS)
-        if USUAL_SHARE in paths or not paths:
-            seen = self.ask("software.readable", within=5, may_hang=True, paths=[USUAL_SHARE]).values()
-            return USUAL_SHARE if paths or any(answer != [False] for answer in seen) else None
-        return str(paths.most_common(1)[0][0])
+        mounted = Counter(
+            m["path"] for table in self.mounts.values() for m in table if m["type"] in NETWORK_FILE_SYSTEMS
+        )
+        home = self.facts[self.head]["home"]
+        guesses = [USUAL_SHARE, *(home if home.startswith(f"{path}/") else path for path, _ in mounted.most_common())]
+        # A site's read-only /apps is no share, and neither is the root of its /home. One that hangs may well be.
+        answers = self.ask("share.writable", paths=guesses, seconds=self.seconds(3)).values()
+        usable = (path for index, path in enumerate(guesses) if any(answer[index] is not False for answer in answers))
+        return USUAL_SHARE if USUAL_SHARE in mounted else next(usable, None)

@@ -33,7 +33,11 @@ def repair(
         return False
     for finding in report.findings:
         terminal.finding(finding)
-    variables = {"mpi_update_peers": False, "nfs_client_remount": True} | ({"ansible_user": login} if login else {})
+    variables: dict[str, Any] = {"mpi_update_peers": False, "nfs_client_remount": True} | (
+        {"ansible_user": login} if login else {}
+    )
+    if cluster.options.ssh_config:
+        variables["ansible_ssh_extra_args"] = shlex.join(["-F", str(Path(cluster.options.ssh_config).absolute())])
     commands = [["--limit", ",".join(one.hosts), "--tags", one.tags, "-e", json.dumps(variables)] for one in repairs]
     with _inventory(cluster) as inventory:
         for one, command in zip(repairs, commands, strict=True):

@@ -17,7 +17,7 @@ from clusterproof.mpi.compare import grouped
 from clusterproof.report.model import Finding
 from clusterproof.report.terminal import Terminal
 from clusterproof.report.text import counted, listing
-from clusterproof.rules import unknown
+from clusterproof.rules import rule, unknown
 
 DEADLINE = 4 * 3600
 REFUSAL = "Nothing was changed."
@@ -105,6 +105,20 @@ def provision(inventory: Path, terminal: Terminal, *, extra: Sequence[str] = ())
         )
 
 
+@rule("inventory-conflict")
+def nothing_in_the_way(problems: list[str], hosts: list[str]) -> Iterator[Finding]:
+    """The roles word each problem as `HOST: what is wrong. What to do.`"""
+    for problem in problems:
+        found, _, fix = problem.partition(". ")
+        yield Finding(
+            cause="inventory-conflict",
+            hosts=[host for host in hosts if problem.startswith(f"{host}: ")],
+            found=found,
+            expected="hosts that site.yml can set up without harm",
+            fix=fix or "Correct the inventory.",
+        )
+
+
 class _Plan:
     def __init__(self, inventory: Path, terminal: Terminal) -> None:
         self.inventory, self.terminal, self.hosts = inventory, terminal, read_inventory(inventory).hosts
@@ -116,13 +130,7 @@ class _Plan:
         run = self.run
         findings = list(logs_in_unattended("this machine", run.unreachable))
         if run.refusal:
-            for problem in run.refusal.splitlines()[1:]:
-                hosts = [host.name for host in self.hosts if problem.startswith(f"{host.name}: ")]
-                fix = f"Change the host or {self.inventory} as said above."
-                expected = "hosts that site.yml can set up without harm"
-                findings.append(
-                    Finding(cause="inventory-conflict", hosts=hosts, found=problem, expected=expected, fix=fix)
-                )
+            findings += nothing_in_the_way(run.refusal.splitlines()[1:], [host.name for host in self.hosts])
         else:
             findings += [unknown(text, "the task to pass", hosts) for text, hosts in grouped(run.failures).items()]
         summary = f"{counted(len(run.changes), 'task')} would change something on {counted(len(run.reached), 'host')}"

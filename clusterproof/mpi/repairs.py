@@ -42,7 +42,7 @@ def repair_for(finding: Finding, cluster: Cluster) -> Repair | None:
     if finding.cause == "ssh-not-unattended":  # either end may be the one that changed
         hosts.append(cluster.head)
     if tags == "share":
-        if str(cluster.host_list.settings.get("share_exists")).lower() in ("true", "yes", "1"):
+        if cluster.host_list.settings["share_exists"]:
             return None
         if finding.cause in ("stale-handle", "share-read-only"):  # the export is part of it
             hosts.append(cluster.host_list.settings.get("nfs_server", cluster.head))

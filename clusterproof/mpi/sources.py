@@ -52,6 +52,8 @@ def open_cluster(kind: str, value: Any, options: Options) -> MpiTarget:
             host.ssh_user = host.ssh_user or options.user
         else:
             host.mpi_user = options.user or host.mpi_user
+    if kind == "machinefile":  # jobs start where their user sits, wherever the file lists that machine
+        hosts.hosts.sort(key=lambda host: not host.local)
     return MpiTarget(Cluster(hosts, replace(options, patience=options.patience * slowness), kind), slowness)
 
 
@@ -70,7 +72,9 @@ def _this_machine(options: Options) -> tuple[HostList, Options]:
 def _lab_hosts(lab: Lab) -> HostList:
     """What the lab's inventory says, without the second that it takes to start Ansible."""
     hosts = [Host(node.name, lab.slots, ssh_options=["-F", str(SSH_CONFIG)], mpi_user="mpi") for node in lab.nodes]
-    return HostList(hosts, "the lab", "Ansible", settings={"share_exists": lab.machine == "container"})
+    tensorflow = "mpi_runtime_tensorflow=false" not in INVENTORY.read_text().lower()
+    settings = {"share_exists": lab.machine == "container", "tensorflow": tensorflow}
+    return HostList(hosts, "the lab", "Ansible", settings=settings)
 
 
 def _is_this_machine(host: Host) -> bool:

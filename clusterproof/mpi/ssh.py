@@ -107,8 +107,11 @@ class Login:
         user = config["user"][0]
         with contextlib.closing(_Agent(config)) as agent:
             for key in _keys(config, agent):
-                with contextlib.suppress(paramiko.AuthenticationException):
+                try:
                     transport.auth_publickey(user, key)
+                except paramiko.AuthenticationException as refusal:
+                    if "timeout" in str(refusal):
+                        raise LoginError("sshd hangs while it checks the key, as on a dead home or LDAP") from None
                 if transport.is_authenticated() or not transport.is_active():
                     break
         if self.host.password and transport.is_active() and not transport.is_authenticated():

@@ -45,7 +45,7 @@ def read_report(path: Path) -> Report:
 
 
 def figures(report: Report) -> dict[str, Figure]:
-    """Each name holds all that must be equal for two figures to compare. One measured only once has no noise to go by."""
+    """A name holds all that must be equal for two figures to compare. One with no measured noise is left out."""
     found = []
     for check in report.checks:
         metrics = check.metrics
@@ -79,7 +79,8 @@ def no_slower(now: Mapping[str, Figure], before: Mapping[str, Figure]) -> Iterat
             cause="slower-than-baseline",
             severity="warn",
             hosts=sorted(set.intersection(*hosts) or set.union(*hosts)),
-            found=f"{counted(len(entries), 'figure')} of {check} fell beyond the noise, by up to {entries[0][0]:.1f} times",
+            found=f"{counted(len(entries), 'figure')} of {check} fell beyond the noise, "
+            f"by up to {entries[0][0]:.1f} times",
             expected="the speed of the baseline",
             fix="Look at what has changed since: other load, cabling, drivers, the MPI build.",
             evidence=[f"{f.name}: {f.value:,.4g} {f.unit}, was {before[f.name].value:,.4g}" for _, f in entries[:6]],

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from clusterproof.data.connection import connect
 from clusterproof.data.locations import refuse_credentials
 from clusterproof.engine import Check, Outcome, Target
 from clusterproof.errors import require_extra
 from clusterproof.options import Options
 from clusterproof.spark import rules
 from clusterproof.spark.checks import SparkTarget
-from clusterproof.spark.connection import connect
 from clusterproof.spark.master import Master
 
 START_SECONDS = 1200

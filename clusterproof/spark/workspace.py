@@ -17,9 +17,9 @@ from databricks.sdk.service import compute, jobs
 from databricks.sdk.service.workspace import ImportFormat
 
 from clusterproof.bundle import Record
+from clusterproof.data.connection import asking
 from clusterproof.errors import BadInput, CouldNotCheck
 from clusterproof.report.text import listing, printable
-from clusterproof.spark.connection import asking
 from clusterproof.spark.job import job_script
 from clusterproof.spark.runner import Reply
 

@@ -30,6 +30,7 @@ def facts() -> dict[str, Any]:
         "kernel": platform.release(),
         "architecture": platform.machine(),
         "user": pwd.getpwuid(os.geteuid()).pw_name,
+        "home": str(Path.home()),
         "uid": os.geteuid(),
         "gid": os.getegid(),
         "cpus": min([len(cpus), *_cpu_quotas()]),

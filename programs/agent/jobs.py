@@ -40,7 +40,7 @@ def run(
 ) -> dict[str, Any]:
     """Run the launcher until it ends, or until no rank here has reported for `quiet` seconds.
 
-    Before any rank has reported a step, `starting` seconds are allowed instead.
+    Before any rank has reported a step, `starting` seconds are allowed instead. A user's script reports by printing.
     """
     job, log = Path(folder, identity()), Path(folder, "output")
     Path(folder, "machinefile").write_text(machinefile)
@@ -54,8 +54,9 @@ def run(
         while process.poll() is None and time.monotonic() - heard < (quiet if '"step"' in seen else starting):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.25)
-            if seen != _records(job):
-                heard, seen = time.monotonic(), _records(job)
+            latest = _records(job) + (str(log.stat().st_size) if "script" in command else "")
+            if seen != latest:
+                heard, seen = time.monotonic(), latest
         code = process.poll()
         calling_back = _calling_back(folder) if code is None else []
         if code is None:

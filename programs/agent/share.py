@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import IO, Any, Callable
 
-from .tools import error_name, text
+from .tools import at_once, error_name, text
 
 LOCKS: dict[str, Callable[[IO[bytes], int], Any]] = {"fcntl": fcntl.lockf, "flock": fcntl.flock}
 _written: list[Path] = []
@@ -20,6 +20,11 @@ def mounts() -> list[dict[str, str]]:
     """The mount table, which touches no mount."""
     rows = [[cell.replace("\\040", " ") for cell in line.split()] for line in text("/proc/self/mounts").splitlines()]
     return [dict(zip(("source", "path", "type", "options"), row)) for row in rows]
+
+
+def writable(paths: list[str], seconds: float) -> list[Any]:
+    """For each folder, whether this user may write there, or None if it does not answer."""
+    return at_once(lambda path: os.access(path, os.W_OK), paths, seconds)
 
 
 def look(path: str, absent: str) -> dict[str, Any]:

@@ -53,11 +53,11 @@ def inspect(bundle: str, mpiexec: str, python: str, environment: dict[str, str],
     }
 
 
-def callback(mpiexec: str, hosts: list[str], seconds: float) -> str | None:
+def callback(mpiexec: str, names: list[str], seconds: float) -> str | None:
     """The name by which Hydra tells its proxies to call back. Its manual launcher prints that and starts nothing."""
-    with started([mpiexec, "-launcher", "manual", "-hosts", ",".join(hosts), "-ppn", "1", "true"]) as process:
-        names = (re.search(rb"--control-port (\S+):\d+", line) for line in process.stdout or ())
-        found = at_once(lambda _: next(filter(None, names), None), [None], seconds)[0]
+    with started([mpiexec, "-launcher", "manual", "-hosts", ",".join(names), "-ppn", "1", "true"]) as process:
+        matches = (re.search(rb"--control-port (\S+):\d+", line) for line in process.stdout or ())
+        found = at_once(lambda _: next(filter(None, matches), None), [None], seconds)[0]
     return str(found.group(1), "utf-8") if found else None
 
 

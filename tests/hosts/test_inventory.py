@@ -38,6 +38,7 @@ def test_yaml_with_templates(tmp_path):
         ("[cluster]\na\n", "no host in a group named mpi"),
         ("[mpi]\na mpi_slots=lots\n", "mpi_slots of a is 'lots'"),
         ("[mpi]\nn[1:5000000]\n", "line 2: that makes 5,000,000 hosts"),
+        ("[mpi]\na ansible_password=hunter2 x=it's\n", "line 2: this line, which holds a password"),
         ("[mpi]\na ansible_password=hunter2\nb 4\n", "hosts.ini.*3.*key=value"),
     ],
 )

@@ -4,6 +4,7 @@ from itertools import permutations
 
 from clusterproof.mpi.checks import hostfile, login, names, network
 from clusterproof.mpi.checks.network import Call
+from clusterproof.mpi.provision import nothing_in_the_way
 from tests.rules.case import Case, one
 
 ADDRESSES = {"a": "10.0.0.1", "b": "10.0.0.2", "c": "10.0.0.3"}
@@ -155,6 +156,8 @@ CASES = [
         "hydra",
         expect=one(HOSTFILE, severity="warn"),
     ),
+    Case("healthy", nothing_in_the_way, [], ALL),
+    Case("taken", nothing_in_the_way, ["b: uid 7 is taken. Set mpi_uid."], ALL, expect=one("inventory-conflict", "b")),
     shared("healthy", b"a:2\nb:2\n"),
     shared("dialect", b"a slots=2\nb\n", expect=one(HOSTFILE, "a"), says="line 1"),
     shared("two words", b"a b\n", expect=one(HOSTFILE, "a"), says="line 1"),

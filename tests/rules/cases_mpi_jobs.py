@@ -84,6 +84,13 @@ CASES = [
     Case("a bug-fix release", same_mpi, build(b=host("5.0.1")), X86, expect=one(SKEW, "b", severity="warn")),
     Case("healthy", same_python, build()),
     Case("TensorFlow nowhere", same_python, build(**{name: host(tensorflow=None) for name in SLOTS})),
+    Case(
+        "TensorFlow nowhere, though the roles install it",
+        same_python,
+        build(**{name: host(tensorflow=None) for name in SLOTS}),
+        ["tensorflow"],
+        expect=one(ENV, *SLOTS),
+    ),
     Case("TensorFlow missing", same_python, build(c=host(tensorflow=None)), expect=one(ENV, "c")),
     Case("TensorFlow older", same_python, build(c=host(tensorflow="2.21.0")), expect=one(ENV, "c", severity="warn")),
     Case("healthy", ran_to_the_end, Job("world", SLOTS, 0, said("done"))),

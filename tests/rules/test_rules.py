@@ -6,15 +6,11 @@ from pathlib import Path
 
 import pytest
 
-import clusterproof
 from clusterproof.causes import catalogue
 from clusterproof.rules import RULES
+from scripts.generate_docs import load_rules
 
-for path in Path(clusterproof.__file__).parent.rglob("*.py"):
-    if "\n@rule(" in path.read_text():
-        parts = path.relative_to(Path(clusterproof.__file__).parent.parent).with_suffix("").parts
-        importlib.import_module(".".join(parts).removesuffix(".__init__"))
-
+load_rules()
 CASES = [
     case
     for module in pkgutil.iter_modules([str(Path(__file__).parent)])
@@ -36,3 +32,7 @@ def test_rule_has_a_healthy_case_and_a_faulty_one_for_each_cause(rule):
     assert any(not case.expect for case in cases)
     assert {cause for case in cases for cause, _, _ in case.expect} == set(RULES[rule])
     assert set(RULES[rule]) - {"unknown"} <= set(catalogue())
+
+
+def test_every_cause_has_a_rule():
+    assert set(catalogue()) <= {cause for causes in RULES.values() for cause in causes}

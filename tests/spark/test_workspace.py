@@ -9,12 +9,12 @@ from functools import partial
 
 import pytest
 
+from clusterproof.data.connection import connect
 from clusterproof.engine import prove
 from clusterproof.errors import BadInput
 from clusterproof.options import Options
 from clusterproof.programs import MARKER
 from clusterproof.report.terminal import Terminal
-from clusterproof.spark.connection import connect
 from clusterproof.spark.target import from_profile, from_stack
 from clusterproof.spark.workspace import Workspace, result_of
 from tests.spark.lab.sandbox import wait_until

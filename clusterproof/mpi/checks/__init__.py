@@ -25,8 +25,8 @@ LADDER = [
     hostfile.CHECK,
     launch.CHECK,
     world.CHECK,
-    collectives.CHECK,
     links.CHECK,
+    collectives.CHECK,
     training.CHECK,
     script.CHECK,
 ]

@@ -34,8 +34,12 @@ def timing(record: Record, ranks: int) -> dict[str, object]:
 
 def check(cluster: Cluster) -> Outcome:
     sizes, repeats = (QUICK_SIZES, 0) if cluster.options.quick else (SIZES, 9)
+    cluster.require_no_failure("mpi.links")
     arguments = ["--operations", *OPERATIONS.split(), "--sizes", *map(str, sizes), "--repeats", str(repeats)]
-    job = launch(cluster, "collectives", arguments, slots=every_slot(cluster))
+    slots = every_slot(cluster)
+    # A slow network is no hang: all of a host's ranks may send the largest size, a few times over, through one link.
+    transfer = 4 * max(slots.values()) * sizes[-1] / 1e6 / cluster.slowest_link_mb_s
+    job = launch(cluster, "collectives", arguments, slots=slots, quiet=15 + transfer)
     findings = [*data_arrived_whole(job.records), *ran_to_the_end(job)]
     timings = [timing(record, job.size) for record in of_kind("collective", job.records)]
     summary = f"{len(OPERATIONS.split())} operations, 8 B to {size_in_bytes(sizes[-1])}, {job.summary}"
@@ -46,5 +50,10 @@ def check(cluster: Cluster) -> Outcome:
 
 
 CHECK = Check(
-    "mpi.collectives", "Running collectives and checking every element", check, deadline=900, needs=("mpi.world",)
+    "mpi.collectives",
+    "Running collectives and checking every element",
+    check,
+    deadline=1800,
+    needs=("mpi.world",),
+    after=("mpi.links",),
 )

@@ -1,17 +1,14 @@
 """The launcher alone: one process on each host, with no MPI in it."""
 
-from clusterproof.engine import Check, Outcome, Skip
+from clusterproof.engine import Check, Outcome
 from clusterproof.mpi.cluster import Cluster
 from clusterproof.mpi.job import launch, ran_to_the_end
 
-# These are skipped on a single host, which must not stop the launch.
 _BETWEEN_HOSTS = ("mpi.names", "mpi.network", "mpi.peers")
 
 
 def check(cluster: Cluster) -> Outcome:
-    for finding in cluster.findings:
-        if finding.severity == "fail" and finding.check in _BETWEEN_HOSTS:
-            raise Skip(f"needs {finding.check}")
+    cluster.require_no_failure(*_BETWEEN_HOSTS)
     job = launch(cluster, "hello", quiet=10)
     return Outcome(
         f"{cluster.build.mpiexec} started {job.summary}" if job.finished else "did not start", [*ran_to_the_end(job)]

@@ -71,7 +71,7 @@ def links_keep_up(
             hosts=list(link.hosts),
             found=f"{link}, also when measured alone",
             expected=peers,
-            fix="Both hosts are quick to others, so check what lies between these two: the route, or a switch's uplink.",
+            fix="Both hosts are quick to others, so check what lies between the two: the route or a switch's uplink.",
         )
     card_speed = min((nics[host] or 0) for host in usual.hosts)
     if usual.bandwidth_mb_s * 8 < SHARE_OF_NIC * card_speed:
@@ -86,7 +86,10 @@ def links_keep_up(
 
 
 def _measure(cluster: Cluster, size: int, *arguments: str) -> tuple[Job, list[Link]]:
-    job, hosts = launch(cluster, "links", ["--bytes", str(size), *arguments], quiet=30), list(cluster.hosts)
+    job, hosts = (
+        launch(cluster, "links", ["--bytes", str(size), *arguments], quiet=15 if cluster.options.quick else 25),
+        list(cluster.hosts),
+    )
     links = [
         Link((hosts[r["ranks"][0]], hosts[r["ranks"][1]]), r["latency"] * 1e6, size / r["seconds"] / 1e6, r["spread"])
         for r in of_kind("link", job.records)
@@ -112,19 +115,19 @@ def check(cluster: Cluster) -> Outcome:
         links = [best.get(link.hosts, link) for link in links]
         usual = best.get(usual.hosts, usual)
         confirmed = [link for link in best.values() if is_slow(link, usual)]
+    cluster.slowest_link_mb_s = min(link.bandwidth_mb_s for link in links)
     # A small payload says little about a card's speed.
     nics = {host: None if cluster.options.quick else cluster.interface(host)["speed_mbit"] for host in rank}
     findings += links_keep_up(links, confirmed, usual, nics)
-    return Outcome(*_describe(links, len(rank), size, findings))
+    return describe(links, len(rank), size, findings)
 
 
-def _describe(
-    links: list[Link], hosts: int, size: int, findings: list[Finding]
-) -> tuple[str, list[Finding], dict[str, object]]:
-    sampled = hosts > ALL_PAIRS_UP_TO
+def describe(links: list[Link], hosts: int, size: int, findings: list[Finding]) -> Outcome:
+    every_pair = hosts * (hosts - 1) // 2
+    sampled = len(links) < every_pair
     bandwidth = statistics.median(link.bandwidth_mb_s for link in links)
     latency = statistics.median(link.latency_us for link in links)
-    pairs = counted(len(links), "pair") + f" sampled of {hosts * (hosts - 1) // 2:,}" * sampled
+    pairs = counted(len(links), "pair") + f" sampled of {every_pair:,}" * sampled
     rows = [
         {
             "hosts": link.hosts,
@@ -134,11 +137,11 @@ def _describe(
         }
         for link in links
     ]
-    return (
+    return Outcome(
         f"{pairs}; median {bandwidth:,.0f} MB/s, {latency:,.0f} µs",
         findings,
         {"payload_bytes": size, "sampled": sampled, "links": rows},
     )
 
 
-CHECK = Check("mpi.links", "Timing every pair of hosts", check, deadline=900, needs=("mpi.collectives",))
+CHECK = Check("mpi.links", "Timing every pair of hosts", check, deadline=900, needs=("mpi.world",))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from clusterproof.engine import Check, Outcome
+from clusterproof.engine import Check, Outcome, Skip
 from clusterproof.mpi.cluster import Cluster
 from clusterproof.mpi.compare import grouped
 from clusterproof.mpi.ssh import LoginError
@@ -16,7 +16,8 @@ _REFUSALS = [
     (
         "IDENTIFICATION HAS CHANGED|REVOKED HOST KEY",
         "its host key is not the one on file",
-        "If {host} was reinstalled, on {origin} run `ssh-keygen -R {host}`, then `ssh {host}` and compare the fingerprint.",
+        "If {host} was reinstalled, on {origin} run `ssh-keygen -R {host}`, then `ssh {host}`, "
+        "and compare the fingerprint.",
     ),
     (
         "Host key verification failed",
@@ -116,8 +117,10 @@ def from_head(cluster: Cluster) -> Outcome:
         if code != 0
     }
     summary = f"{head} logs in to {len(workers) - len(errors)} of {counted(len(seen), 'other host')}"
-    errors = {h: said for h, said in errors.items() if not ({h, head} & troubled and re.search(_ECHOES, said))}
-    return Outcome(summary, list(logs_in_unattended(head, errors)))
+    news = {h: said for h, said in errors.items() if not ({h, head} & troubled and re.search(_ECHOES, said))}
+    if not news and (errors or len(workers) < len(seen)):
+        raise Skip("needs mpi.network" if errors else "needs mpi.names")
+    return Outcome(summary, list(logs_in_unattended(head, news)))
 
 
 FROM_HERE = Check("mpi.ssh", "Logging in to every host", from_here, deadline=60)

@@ -48,7 +48,8 @@ def own_name_is_routable(names: Names) -> Iterator[Finding]:
             wrong[host] = listed
         elif not _is_localhost(listed) and owned:
             looped = [name for name in (listed, names.hostnames[host]) if is_loopback(names.seen(host, name))]
-            wrong |= {host: name for name in looped[:1] if not _is_localhost(name)}
+            if looped and not _is_localhost(looped[0]):
+                wrong[host] = looped[0]
     if wrong:
         host, name = next(iter(wrong.items()))
         severity, remark = names.harmless(names.publishes_own_name and any(wrong[h] == names.listed[h] for h in wrong))
@@ -97,7 +98,7 @@ def hosts_agree(names: Names) -> Iterator[Finding]:
             found=f"on {listing(resolvers)}, {name} resolves to {names.describe(resolvers[0], name)}, "
             f"which is no address of {owner}{remark}",
             expected=f"{names.owned[owner][0]} on every host",
-            fix=f"In /etc/hosts on {listing(resolvers)}, replace the line for {name} with: {names.owned[owner][0]} {name}",
+            fix=f"In /etc/hosts on {listing(resolvers)}, map {name} to {names.owned[owner][0]}.",
         )
 
 

@@ -55,7 +55,7 @@ def connections_open(calls: list[Call], ports: list[int] | None, infiniband: boo
             found=f"{counted(len(failed), 'connection')} to a listening port {verb}: {_pairs(failed)}"
             + (". That is harmless if the ranks use InfiniBand" if infiniband else ""),
             expected=expected,
-            fix=f"On {listing(hosts)}, read `nft list ruleset` or `ufw status`. Let the cluster's hosts in, or {way_out}.",
+            fix=f"On {listing(hosts)}, read `nft list ruleset` or `ufw status`. Let the others in, or {way_out}.",
             evidence=list(map(str, failed[:6])),
         )
     for stage, problem in (("route", "there is no route, or no answer to ARP"), ("send", "data does not get through")):
@@ -72,7 +72,7 @@ def large_packets_pass(calls: list[Call], mtus: Mapping[str, int]) -> Iterator[F
             hosts=hosts,
             found=f"small packets pass and full-sized ones are lost: {_pairs(failed)}",
             expected="one MTU along each path, the switch included",
-            fix=f"Raise the MTU of the switch port of {listing(hosts)}, or lower the hosts': ip link set dev NIC mtu 1500",
+            fix=f"Raise the MTU of the switch port of {listing(hosts)}, or on each host: ip link set NIC mtu 1500",
             evidence=[f"{host}: MTU {mtus[host]}" for host in hosts[:6]],
         )
     usual, odd = odd_ones(mtus)
@@ -103,6 +103,7 @@ def check(cluster: Cluster) -> Outcome:
     opened = cluster.ask("network.listen", each=lambda host: listener(host, build.rank_ports(host)))
     ports = {host: [port] for host, port in opened.items()}
     ports[cluster.head].append(cluster.ask_head("network.listen", **listener(cluster.head, build.launcher_ports())))
+    launcher = (cluster.head, ports[cluster.head][-1])
     planned = {host: [(peer, port) for peer in cluster.peers(host) for port in ports[peer]] for host in addresses}
     results = cluster.ask(
         "network.dial",
@@ -115,7 +116,9 @@ def check(cluster: Cluster) -> Outcome:
         for host in planned
         for (peer, port), result in zip(planned[host], results[host], strict=True)
     ]
-    infiniband = all(facts["infiniband"] for facts in cluster.facts.values())
+    # The launcher is called back over TCP even where the ranks use InfiniBand.
+    called_back = all(call.stage == "ok" for call in calls if (call.destination, call.port) == launcher)
+    infiniband = called_back and all(facts["infiniband"] for facts in cluster.facts.values())
     findings = [
         *connections_open(calls, build.rank_ports(cluster.head), infiniband),
         *large_packets_pass(calls, {host: cluster.interface(host)["mtu"] for host in addresses}),

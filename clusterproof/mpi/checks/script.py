@@ -40,11 +40,12 @@ def no_rank_raises(job: Job) -> Iterator[Finding]:
     if not errors:
         return
     error, hosts = errors[0]["error"], list(dict.fromkeys(one["host"] for one in errors))
-    cause, fix = "one-rank-raises", "Mend the script. Run as `python -m mpi4py SCRIPT`, it aborts instead of hanging."
+    cause = "one-rank-raises"
+    fix = "Mend the script. Under `python -m mpi4py`, it aborts instead of hanging."
     if too_big:
         cause, fix = (
             "message-too-big-or-mismatched",
-            "Make each receive buffer as large as its message, and send objects over 2 GiB with mpi4py.util.pkl5.",
+            "Size each buffer for its message; over 2 GiB, use mpi4py.util.pkl5.",
         )
     elif error.startswith(("ModuleNotFoundError", "ImportError")):
         cause, fix = "python-env-differs", f"Install the missing package on {listing(hosts)}."
@@ -53,7 +54,7 @@ def no_rank_raises(job: Job) -> Iterator[Finding]:
     yield Finding(
         cause=cause,
         hosts=hosts,
-        found=f"the cluster passed its checks, and the script raised on {listing(hosts)}: {error.splitlines()[0][:300]}",
+        found=f"the cluster is sound, and the script raised on {listing(hosts)}: {error.splitlines()[0][:300]}",
         expected=f"all {counted(job.size, 'rank')} to reach the end",
         fix=fix,
         evidence=excerpt(own_frames, 8),
@@ -71,4 +72,4 @@ def check(cluster: Cluster) -> Outcome:
     return Outcome(f"{path} on {job.summary}", list(no_rank_raises(job)) or list(ran_to_the_end(job)))
 
 
-CHECK = Check("mpi.script", "Running your script", check, deadline=300, needs=("mpi.collectives",))
+CHECK = Check("mpi.script", "Running your script", check, deadline=3600, needs=("mpi.collectives",))

@@ -1,6 +1,6 @@
 """The launcher, the MPI library and Python on every host."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from clusterproof.engine import Check, Outcome, Skip
 from clusterproof.mpi.build import Build, device, family, label, version
@@ -57,7 +57,7 @@ def one_mpi_everywhere(build: Build, architectures: Mapping[str, str]) -> Iterat
             found=f"{build.mpiexec} is {_LAUNCHERS[build.launcher]} launcher, but mpi4py on {listing(crossed)} loads "
             f"{label(libraries[crossed[0]])}, so every rank there would be rank 0 of 1",
             expected="a launcher and a library from the same MPI",
-            fix="Use the mpiexec that came with that library (--mpiexec), or rebuild mpi4py against the launcher's MPI: "
+            fix="Use that library's own mpiexec (--mpiexec), or rebuild mpi4py against the launcher's MPI: "
             "pip install --force-reinstall --no-binary mpi4py mpi4py",
         )
     builds = {
@@ -81,18 +81,20 @@ def one_mpi_everywhere(build: Build, architectures: Mapping[str, str]) -> Iterat
 
 
 @rule("python-env-differs")
-def one_python_everywhere(build: Build) -> Iterator[Finding]:
+def one_python_everywhere(build: Build, required: Collection[str] = ()) -> Iterator[Finding]:
     versions = {host: build.hosts[host]["versions"] for host in build.hosts if build.library_on(host)}
     table = {host: {"Python": ".".join(v["python"].split(".")[:2]), **v["packages"]} for host, v in versions.items()}
     odd: dict[str, list[str]] = {}
     absent = False
     for name in next(iter(table.values()), {}):
         present = {host: row[name] for host, row in table.items() if row[name]}
-        usual = odd_ones(present)[0] if present else None
+        usual = odd_ones(present)[0] if present else "installed" if name in required else None
         for host in (host for host, row in table.items() if row[name] != usual):
-            odd.setdefault(host, []).append(f"{name} {table[host][name] or 'missing'}, not {usual}")
+            odd.setdefault(host, []).append(
+                f"{name} {table[host][name]}, not {usual}" if host in present else f"no {name}"
+            )
             # A package that most hosts have is part of the cluster; one that a few have is someone's extra.
-            absent |= host not in present and len(present) * 2 >= len(table)
+            absent |= host not in present and (name in required or len(present) * 2 >= len(table))
     if odd:
         yield Finding(
             cause="python-env-differs",
@@ -112,7 +114,9 @@ def check(cluster: Cluster) -> Outcome:
     if share and unshared and any(path.startswith(f"{share}/") for path in (build.python, build.mpiexec)):
         raise Skip("needs mpi.share")
     architectures = {host: facts["architecture"] for host, facts in cluster.facts.items()}
-    findings = [*everything_is_there(build), *one_mpi_everywhere(build, architectures), *one_python_everywhere(build)]
+    required = ["tensorflow"] if cluster.host_list.settings.get("tensorflow") else []
+    findings = [*everything_is_there(build), *one_mpi_everywhere(build, architectures)]
+    findings += one_python_everywhere(build, required)
     metrics = {"mpiexec": build.mpiexec, "python": build.python, "library": label(build.library)}
     return Outcome(f"{label(build.library) or 'no MPI library'}, {build.python}", findings, metrics)
 

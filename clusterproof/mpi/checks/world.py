@@ -45,7 +45,7 @@ def a_cpu_for_each_rank(slots: Mapping[str, int], cpus: Mapping[str, int]) -> It
                 found=f"{count} ranks share {counted(available, 'CPU')} on {listing(hosts)}. "
                 "Results stay right, but ranks spin while they wait, so jobs can be many times slower",
                 expected="a CPU for each rank",
-                fix=f"Give {listing(hosts)} at most {counted(available, 'slot')}, or lift the affinity mask or CPU quota.",
+                fix=f"Give {listing(hosts)} at most {counted(available, 'slot')}, or lift a limit on its CPUs.",
             )
 
 
@@ -72,7 +72,7 @@ def right_interface(
     variable: str,
     failed: Job | None,
 ) -> Iterator[Finding]:
-    """`failed` is the job that failed as things stand and passed with the interface pinned; None if it passed at once."""
+    """`failed` is the job that failed as it stood and passed with the interface pinned; None if it passed."""
     hosts = exposed(interfaces, right, pins)
     owners = Counter(one["address"] for host in interfaces.values() for one in host if one["up"])
     if not failed:

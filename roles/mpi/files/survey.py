@@ -108,6 +108,7 @@ def share(path: str, user: str) -> dict[str, Any]:
         "exported": sorted(row[1].partition("(")[0] for row in table("/var/lib/nfs/etab") if row[0] == path),
         "has_exports": Path("/etc/exports.d/clusterproof.exports").exists(),
         "has_fstab_line": "# BEGIN clusterproof" in text("/etc/fstab"),
+        "mounted_as": text("/etc/clusterproof/mounted").strip(),
         "machinefile": output(*read) if found == "ok" else "",
     }
 
@@ -125,6 +126,7 @@ def software(prefix: str) -> dict[str, Any]:
         "prefix_holds_files": holds_files(prefix),
         "has_settings": Path("/etc/clusterproof").is_dir(),
         "has_firewall": Path("/etc/clusterproof/firewall.nft").exists(),
+        "firewall_is_loaded": text("/run/clusterproof-firewall") == text("/etc/clusterproof/firewall.nft"),
         "remembered": json.loads(text("/etc/clusterproof/members.json") or "{}"),
     }
 

@@ -90,7 +90,7 @@ def _member(host: str, variables: Facts, survey: Facts, claims: Counter[str], gr
     address = variables.get("mpi_address") or next(iter(guesses), None)
     # Cloned hosts share a host name, which then can name none of them.
     own_names = [name for name in survey["own_names"] if claims[name] == 1 and name not in group]
-    names = sorted(own_names, key=lambda name: "." not in name) + [host]
+    names = [*sorted(own_names, key=lambda name: "." not in name), host]
     names = [name for name in names if not _is_address(name) and not name.startswith("localhost")]
     return {
         "name": host if host in names else address,
@@ -121,13 +121,16 @@ def _setting_problems(settings: Facts, group: Sequence[str], members: Facts) -> 
     for key in ("user", "nfs_server"):
         if not PLAIN_NAME.fullmatch(settings[key]):
             yield f"mpi_{key} is {settings[key]!r}; use letters, digits and ._- alone."
+    homes = [member["survey"]["home"] for member in members.values() if member["survey"]]
+    if kept := [path for path in (settings["share"], *homes) if f"{path}/".startswith(f"{settings['prefix']}/")]:
+        yield f"mpi_prefix holds {kept[0]}, and teardown removes all of mpi_prefix. Choose a folder of its own."
     if settings["uid"] < 1:
         yield "mpi_uid must be a number above 0."
     if settings["head"] not in group:
         yield f"mpi_head is {settings['head']}, which is not in the group mpi."
     server = settings["nfs_server"]
     if server in group and server not in members and not settings["share_exists"]:
-        yield f"The NFS server {server} has never been set up and is not in this run. Include it, or set mpi_nfs_server."
+        yield f"The NFS server {server} was never set up and is not in this run. Include it, or set mpi_nfs_server."
 
 
 def _basic_problems(host: str, cluster: Facts, settings: Facts) -> Iterator[str]:
@@ -150,7 +153,7 @@ def _account_problems(host: str, cluster: Facts, settings: Facts) -> Iterator[st
     survey, user, uid = cluster["members"][host]["survey"], settings["user"], settings["uid"]
     if survey["user"]:
         if survey["user"]["uid"] != uid:
-            yield f"{user} exists with uid {survey['user']['uid']}, not {uid}. Set mpi_uid to that, or pick another mpi_user."
+            yield f"{user} has uid {survey['user']['uid']}, not {uid}. Set mpi_uid to that, or pick another mpi_user."
     elif survey["uid_holder"]:
         yield f"uid {uid} is taken by {survey['uid_holder']}. Set mpi_uid to one that is free on every host."
     elif survey["gid_holder"] not in (None, user):
@@ -175,7 +178,7 @@ def _share_problems(host: str, cluster: Facts, settings: Facts) -> Iterator[str]
     elif survey["foreign_fstab"]:
         yield f"/etc/fstab already mounts {path}. Set mpi_share_exists=true to use that mount, or set mpi_share."
     elif survey["mount"] and not survey["has_fstab_line"] and survey["mount"]["source"] != cluster["nfs_source"]:
-        yield f"{survey['mount']['source']} is mounted on {path}. Set mpi_share_exists=true to use it, or set mpi_share."
+        yield f"{survey['mount']['source']} is mounted on {path}. To use it, set mpi_share_exists=true."
 
 
 def _prefix_problems(host: str, cluster: Facts, settings: Facts) -> Iterator[str]:

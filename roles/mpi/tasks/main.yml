@@ -13,4 +13,4 @@
     path: /etc/clusterproof
     state: directory
     mode: "0755"
-  when: not mpi_node.survey.has_settings and mpi_cluster.whole_run
+  when: not mpi_node.survey.has_settings and ansible_run_tags | list != ['hosts']

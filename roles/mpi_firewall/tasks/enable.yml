@@ -27,7 +27,9 @@
 - name: Load the rules, now and at boot
   ansible.builtin.systemd_service:
     name: clusterproof-firewall
-    state: "{{ 'restarted' if item is changed else 'started' }}"
+    state: >-
+      {{ 'started' if item is not changed and mpi_cluster.members[item.item].survey.firewall_is_loaded
+         else 'restarted' }}
     enabled: true
   delegate_to: "{{ item.item }}"
   loop: "{{ mpi_firewall_rules.results | reject('skipped') }}"

@@ -41,7 +41,8 @@
     - name: Put the machinefile on the share, keeping the one before
       ansible.builtin.command:
         argv: >-
-          {{ (['install', '--owner', mpi_user] if mpi_cluster.nfs_server else ['runuser', '-u', mpi_user, '--', 'install'])
+          {{ (['install', '--owner', mpi_user] if mpi_cluster.nfs_server
+              else ['runuser', '-u', mpi_user, '--', 'install'])
              + ['--backup=numbered', '--mode=644', '/etc/clusterproof/machinefile', mpi_share ~ '/machinefile'] }}
       changed_when: true
       timeout: 120

@@ -3,9 +3,10 @@
   when: not mpi_share_exists | bool and inventory_hostname != mpi_cluster.nfs_server
   vars:
     nfs_client_dead: "{{ mpi_node.survey.share_state in ['stale', 'dead'] }}"
+    nfs_client_wanted: "{{ mpi_cluster.nfs_source }} {{ mpi_share }} nfs {{ nfs_client_options }}"
+    nfs_client_differs: "{{ mpi_node.survey.mounted_as != nfs_client_wanted }}"
     nfs_client_outdated: >-
-      {{ mpi_node.survey.mount is truthy
-         and (nfs_client_dead or nfs_client_fstab is changed or nfs_client_remount | bool) }}
+      {{ mpi_node.survey.mount is truthy and (nfs_client_dead or nfs_client_differs or nfs_client_remount | bool) }}
     nfs_client_server_is_up: >-
       {{ not mpi_cluster.nfs_server or mpi_cluster.nfs_server in ansible_play_hosts + mpi_cluster.outside }}
   block:
@@ -30,9 +31,8 @@
       ansible.builtin.blockinfile:
         path: /etc/fstab
         marker: "{{ mpi_marker }}"
-        block: "{{ mpi_cluster.nfs_source }} {{ mpi_share }} nfs {{ nfs_client_options }},bg,nofail,_netdev 0 0"
+        block: "{{ nfs_client_wanted }},bg,nofail,_netdev 0 0"
         backup: true
-      register: nfs_client_fstab
 
     - name: Let go of an outdated mount
       ansible.builtin.command:
@@ -46,3 +46,11 @@
                "{{ mpi_cluster.nfs_source }}", "{{ mpi_share }}"]
       changed_when: true
       when: nfs_client_server_is_up and (nfs_client_outdated or not mpi_node.survey.mount)
+
+    # Written last, so that a run which stops short of mounting is not taken for done by the next.
+    - name: Record how the share is mounted
+      ansible.builtin.copy:
+        content: "{{ nfs_client_wanted }}\n"
+        dest: /etc/clusterproof/mounted
+        mode: "0644"
+      when: nfs_client_server_is_up and nfs_client_differs

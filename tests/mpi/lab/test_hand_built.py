@@ -126,7 +126,8 @@ def test_ssh_config_with_a_jump_host_a_port_an_agent_and_hashed_names(machinefil
     (tmp_path / "known").write_text(known)
     subprocess.run(["ssh-keygen", "-q", "-H", "-f", tmp_path / "known"], check=True, capture_output=True)
     (tmp_path / "config").write_text(
-        f"Host node2 node3\n  ProxyJump root@node1\nHost node3\n  Port 2222\nHost *\n  UserKnownHostsFile {tmp_path}/known\n"
+        "Host node2 node3\n  ProxyJump root@node1\nHost node3\n  Port 2222\n"
+        f"Host *\n  UserKnownHostsFile {tmp_path}/known\n"
         + "".join(line for line in SSH_CONFIG.read_text().splitlines(True) if "Identit" not in line)
     )
     env = {"SSH_AUTH_SOCK": str(tmp_path / "agent")}

@@ -1,0 +1,99 @@
+"""The rows that need hosts. They run without TensorFlow, which none of them uses."""
+
+import json
+import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from benchmarks.row import BIN, HERE, Row, output, seconds
+from clusterproof.bundle import bundle
+from clusterproof.lab import control
+from clusterproof.lab.layout import INVENTORY, SSH_CONFIG, STATE, Lab
+from clusterproof.mpi.checks.links import BYTES
+
+SITE = (BIN / "ansible-playbook", "site.yml", "-i", INVENTORY)
+AS_THE_MPI_USER = ("ssh", "-F", SSH_CONFIG, "mpi@node1")
+HELLO = "from mpi4py import MPI; print(MPI.COMM_WORLD.rank)"
+
+
+@contextmanager
+def cluster(hosts: int, slots: int) -> Iterator[None]:
+    control.up(Lab(hosts, slots), print, ends_with_us=True)
+    try:
+        with INVENTORY.open("a") as inventory:
+            inventory.write("mpi_runtime_tensorflow=false\n")
+        output(*SITE, cwd=HERE.parent)
+        yield
+    finally:
+        control.down()
+
+
+def validate(hosts: int, slots: int, *flags: str) -> tuple[str | Path, ...]:
+    """The command that proves the lab's first hosts."""
+    machinefile = STATE / f"first-{hosts}"
+    machinefile.write_text("".join(f"node{number}:{slots}\n" for number in range(1, hosts + 1)))
+    return (BIN / "clusterproof", "validate", "-f", machinefile, "--ssh-config", SSH_CONFIG, "--user", "mpi", *flags)
+
+
+def check(check_id: str, hosts: int) -> Any:
+    report = json.loads(output(*validate(hosts, 1, "--only", check_id, "--json", "-")))
+    return next(one for one in report["checks"] if one["id"] == check_id)
+
+
+def three_hosts() -> Iterator[Row]:
+    def reported() -> float:
+        rows = check("mpi.collectives", 2)["metrics"]["timings"]
+        return float(
+            next(r["bus_bandwidth_mb_s"] for r in rows if (r["operation"], r["size_bytes"]) == ("allreduce", 2**24))
+        )
+
+    with cluster(3, 8), tempfile.TemporaryDirectory() as elsewhere:
+        hello = f"mpiexec -f /var/nfs/machinefile python -c {shlex.quote(HELLO)}"
+        quick = (BIN / "clusterproof", "validate", "--lab", "--quick")
+        yield Row("quick-verdict", "s", lambda: seconds(*quick), lambda: seconds(*AS_THE_MPI_USER, hello), (0, 5))
+
+        idle = Path(elsewhere, "idle.json")  # run from there, it meets no ansible.cfg
+        idle.write_text(json.dumps([{"hosts": "mpi", "gather_facts": False, "tasks": [{"ping": None}] * 20}]))
+        stock = (BIN / "ansible-playbook", idle, "-i", INVENTORY)
+        yield Row(
+            "unchanged-run",
+            "s",
+            lambda: seconds(*SITE, cwd=HERE.parent),
+            lambda: seconds(*stock, cwd=idle.parent),
+            (0, 1.25),
+        )
+
+        # Two hosts, so that each rank has a core of its own on a small machine.
+        output(BIN / "mpicc", "-O2", HERE / "allreduce.c", "-o", STATE / "share/allreduce")
+        in_c = "LD_LIBRARY_PATH=/opt/clusterproof/lib mpiexec -hosts node1,node2 /var/nfs/allreduce"
+        yield Row(
+            "allreduce", "MB/s", reported, lambda: float(output(*AS_THE_MPI_USER, in_c)), (0.9, 1.1), warm_up=False
+        )
+
+
+def thirty_hosts() -> Iterator[Row]:
+    with cluster(30, 1):
+        many, few = validate(30, 1, "--quick"), validate(3, 1, "--quick")
+        yield Row("verdict-growth", "s", lambda: seconds(*many), lambda: seconds(*few), (0, 10), warm_up=False)
+
+        (STATE / "share/programs.pyz").write_bytes(bundle(with_data=False))
+        pair_by_pair = " && ".join(
+            f"mpiexec -hosts node{a},node{b} python /var/nfs/programs.pyz links --bytes {BYTES}"
+            for a, b in combinations(range(1, 17), 2)
+        )
+        yield Row(
+            "link-matrix",
+            "s",
+            lambda: float(check("mpi.links", 16)["seconds"]),
+            lambda: seconds(*AS_THE_MPI_USER, pair_by_pair),
+            (0, 0.1),
+            runs=3,
+            warm_up=False,
+        )
+
+
+GROUPS = {("quick-verdict", "unchanged-run", "allreduce"): three_hosts, ("verdict-growth", "link-matrix"): thirty_hosts}

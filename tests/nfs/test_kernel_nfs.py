@@ -1,0 +1,99 @@
+"""Three hosts with kernels of their own, Debian 12 and 13, through one cluster's life. Each test builds on the last."""
+
+import subprocess
+
+import pytest
+
+from tests.mpi.lab.hosts import NODES, changes, inject_and_score, inventory_with, lab, on, playbook, succeeds, works_on
+from tests.support import COMMAND, metrics, named, report_of, statuses, wait_until
+
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(2400)]
+CLIENTS = NODES[1:]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with lab("--vm", "--slots", "1", "--debian", "12,13"):
+        on("node1", "echo '/srv 192.0.2.1(ro,no_subtree_check)' > /etc/exports")
+        on("node2", "echo 'tmpfs /mnt tmpfs size=1m 0 0' >> /etc/fstab")
+        playbook()
+        yield
+
+
+def as_mpi(host, command):
+    return works_on(host, f"timeout -s KILL 20 runuser -u mpi -- sh -c '{command}'")
+
+
+def wait_for_the_share():
+    """A server that has just started opens no file until its clients have reclaimed theirs."""
+    wait_until(lambda: all(as_mpi(host, "touch /var/nfs/t && rm /var/nfs/t") for host in CLIENTS), seconds=400)
+
+
+def test_validation_passes_over_real_nfs():
+    wait_for_the_share()
+    report = report_of("validate", "--lab")
+    assert (report["verdict"], statuses(report)["mpi.share"]) == ("pass", "pass")
+    assert metrics(report, "mpi.share")["file_system"] == "nfs4"
+    assert metrics(report, "training")["hosts"] == NODES
+    assert [host["system"].split()[2] for host in report["target"]["hosts"]] == ["12", "13", "12"]
+
+
+def test_root_on_a_client_is_squashed():
+    assert as_mpi("node2", "umask 077; echo result > /var/nfs/private")
+    assert not works_on("node2", "cat /var/nfs/private")
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(
+    ("cause", "form", "hosts", "repair"),
+    [
+        ("share-not-mounted", "unmounted", ["node2"], True),
+        ("share-read-only", "exported-so", ["node2"], False),
+        ("uid-gid-mismatch", "other-uid", ["node2"], False),
+        ("attribute-cache-lag", "long-cache", ["node2"], False),
+        ("locking-unavailable", "local-locks", ["node2"], False),
+        ("share-full", "filled", ["node1"], False),
+        ("stale-handle", "folder-recreated", CLIENTS, True),
+        ("share-server-unreachable", "stopped", ["node1"], False),
+    ],
+)
+def test_fault(scorecard, cause, form, hosts, repair):
+    wait_for_the_share()
+    inject_and_score(scorecard, cause, form, hosts, "--only", "mpi.share", repair=repair)
+
+
+def test_a_dead_host_is_removed_and_can_no_longer_mount(tmp_path):
+    on("node3", "sync")
+    succeeds("lab", "stop", "node3")
+    playbook(inventory=inventory_with(tmp_path, NODES[:2]))
+    traces = "/etc/hosts /var/lib/nfs/etab /var/nfs/machinefile ~mpi/.ssh/authorized_keys ~mpi/.ssh/known_hosts"
+    assert not works_on("node1", f"grep -e node3 -e 10.77.0.13 {traces}")
+    succeeds("lab", "start", "node3")
+    assert not works_on("node3", "timeout 60 mount -t nfs4 -o retry=0 10.77.0.11:/var/nfs /media")
+    assert not as_mpi("node3", "ssh -oBatchMode=yes node1 true")
+
+
+def test_one_run_with_limit_adds_it_again():
+    playbook("--limit", "node3")
+    assert on("node3", "cat /var/nfs/machinefile") == "node1:1\nnode2:1\nnode3:1\n"
+    assert as_mpi("node1", "ssh -oBatchMode=yes node3 true")
+
+
+def test_clients_boot_while_the_server_is_down_and_all_comes_back():
+    for host in reversed(NODES):
+        on(host, "sync")
+        succeeds("lab", "stop", host)
+    booting = [subprocess.Popen([*COMMAND, "lab", "start", host]) for host in CLIENTS]
+    assert [process.wait(900) for process in booting] == [0, 0]
+    assert not works_on("node2", "findmnt /var/nfs")
+    succeeds("lab", "start", "node1")
+    wait_for_the_share()
+    assert not named(report_of("validate", "--lab", "--only", "mpi.world"), "fail")
+    assert changes(playbook()) == 0
+
+
+def test_teardown_keeps_files_and_other_peoples_lines():
+    succeeds("teardown", "--lab", "--yes")
+    assert not works_on("node2", "findmnt /var/nfs || grep nfs /etc/fstab")
+    assert "tmpfs /mnt" in on("node2", "cat /etc/fstab")
+    assert on("node1", "cut -f1 /var/lib/nfs/etab; cat /var/nfs/private") == "/srv\nresult\n"

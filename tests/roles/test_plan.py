@@ -1,0 +1,111 @@
+"""The plan that the roles follow, from made-up surveys."""
+
+import json
+
+import pytest
+
+from roles.mpi.filter_plugins.mpi_plan import plan, record
+
+SETTINGS = {
+    "head": "a",
+    "user": "mpi",
+    "uid": 2000,
+    "prefix": "/opt/clusterproof",
+    "share": "/var/nfs",
+    "share_exists": False,
+    "nfs_server": "a",
+    "nfs_export": "/var/nfs",
+}
+NOTHING = "default_interface user uid_holder gid_holder group_gid mount share_holds_files foreign_fstab has_exports"
+
+
+def surveyed(name, **changes):
+    survey = dict.fromkeys([*NOTHING.split(), "has_fstab_line", "prefix_holds_files", "prefix_is_ours"]) | {
+        "addresses": {f"10.0.0.{ord(name) - 96}": "eth0"},
+        "own_names": [name],
+        "cores": 4,
+        "home": "/home/mpi",
+        "system": "debian 12",
+        "ssh_ports": [22],
+        "host_keys": ["ssh-ed25519 AAAA"],
+        "user_key": "",
+        "share_state": "absent",
+        "remembered": {},
+    }
+    return {"rc": 0, "stdout": json.dumps(survey | changes)}
+
+
+def planned(b=(), variables=(), tags=("all",), **settings):
+    hostvars = {"a": {"mpi_survey": surveyed("a")}, "b": {"mpi_survey": surveyed("b", **dict(b)), **dict(variables)}}
+    return plan(["a", "b"], hostvars, [], SETTINGS | settings, tags, True)
+
+
+def test_defaults():
+    cluster = planned()
+    assert (cluster["problems"], cluster["nfs_source"], cluster["members"]["b"]["slots"]) == (
+        [],
+        "10.0.0.1:/var/nfs",
+        4,
+    )
+
+
+def test_the_sites_own_server_is_only_mounted():
+    cluster = planned(nfs_server="filer", nfs_export="/vol/mpi")
+    assert (cluster["problems"], cluster["nfs_server"], cluster["nfs_source"]) == ([], None, "filer:/vol/mpi")
+
+
+@pytest.mark.parametrize(
+    ("variables", "routed", "interface"),
+    [
+        ({"mpi_address": "10.1.0.2", "ansible_host": "10.0.0.2"}, "eth0", "ib0"),
+        ({"ansible_host": "10.1.0.2"}, "eth0", "ib0"),
+        ({"ansible_host": "203.0.113.2"}, "eth0", "eth0"),
+        ({}, None, None),
+    ],
+)
+def test_the_mpi_address(variables, routed, interface):
+    addresses = {"172.17.0.1": "docker0", "10.0.0.2": "eth0", "10.1.0.2": "ib0"}
+    cluster = planned({"addresses": addresses, "default_interface": routed}, variables)
+    assert (cluster["members"]["b"]["interface"], bool(cluster["problems"])) == (interface, interface is None)
+
+
+def test_a_host_keeps_its_own_names_but_not_one_that_another_has():
+    assert planned({"own_names": ["box", "box.lan"]})["members"]["b"]["names"] == ["box.lan", "box", "b"]
+    assert planned({"own_names": ["a"]})["members"]["b"]["names"] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("survey", "problem"),
+    [
+        ({"system": "rocky 9.4"}, "runs rocky 9.4"),
+        ({"user": {"uid": 1001}}, "mpi has uid 1001"),
+        ({"gid_holder": "staff"}, "gid 2000 is taken by staff"),
+        ({"share_holds_files": True}, "holds files that a mount would hide"),
+        ({"foreign_fstab": ["filer:/x /var/nfs nfs"]}, "/etc/fstab already mounts"),
+        ({"mount": {"source": "/dev/sdb", "type": "ext4"}}, "/dev/sdb is mounted"),
+        ({"has_exports": True}, "would hide its files"),
+        ({"prefix_holds_files": True}, "not clusterproof's"),
+        ({"addresses": {"10.0.0.1": "eth0"}}, "shares 10.0.0.1"),
+    ],
+)
+def test_obstacles(survey, problem):
+    assert problem in planned(survey)["problems"][-1]
+
+
+def test_settings_that_would_break_a_config_file_are_refused():
+    assert "mpi_share is '/my share'" in planned(share="/my share")["problems"][0]
+
+
+def test_a_prefix_that_holds_the_share_is_refused():
+    assert "teardown removes" in planned(prefix="/cluster", share="/cluster/share")["problems"][0]
+
+
+def test_mending_names_is_not_held_up_by_the_rest():
+    assert planned({"user": {"uid": 1001}, "share_holds_files": True}, tags=["hosts"])["problems"] == []
+
+
+def test_a_member_that_is_down_is_remembered_and_one_that_is_removed_is_not():
+    before = record(planned({"user_key": "ssh-ed25519 BBBB"}), {"a": {}, "b": {}})
+    hostvars = {"a": {"mpi_survey": surveyed("a", remembered=before)}, "b": {}}
+    assert plan(["a", "b"], hostvars, [], SETTINGS, ["all"], True)["members"]["b"]["user_key"] == "ssh-ed25519 BBBB"
+    assert list(plan(["a"], hostvars, [], SETTINGS, ["all"], True)["members"]) == ["a"]
