@@ -21,7 +21,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --no-namespace-packages scripts/*.py roles/*/files/*.py roles/*/filter_plugins/*.py benchmarks
+	$(BIN)/mypy scripts roles/*/files/*.py roles/*/filter_plugins/*.py benchmarks
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/ansible-lint --offline
 

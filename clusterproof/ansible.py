@@ -1,6 +1,7 @@
 """Runs Ansible's own tools, from the environment that clusterproof is installed in."""
 
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -16,7 +17,11 @@ Event = Mapping[str, Any]
 
 def environment() -> dict[str, str]:
     """Ours first, so that the user's own variables win; host keys are checked whatever they say."""
-    defaults = {"ANSIBLE_FORKS": "32", "ANSIBLE_PYTHON_INTERPRETER": "auto_silent"}
+    defaults = {
+        "ANSIBLE_FORKS": "32",
+        "ANSIBLE_SSH_EXTRA_ARGS": "-o ServerAliveInterval=15",
+        "ANSIBLE_PYTHON_INTERPRETER": "auto_silent",
+    }
     fixed = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
         "ANSIBLE_ROLES_PATH": str((PACKAGE / "roles").resolve()),
@@ -41,12 +46,13 @@ def run(on_event: Callable[[Event], None], seconds: float, **arguments: Any) -> 
     cancelled = threading.Event()
     # ssh must fail, not wait, where it would ask about a host key. Under the runner it has a terminal to ask on.
     unattended = {"SSH_ASKPASS": "false", "SSH_ASKPASS_REQUIRE": "force"}
-    with tempfile.TemporaryDirectory(prefix="clusterproof-") as private:
+    # In /tmp, because the path of a socket must be short.
+    with tempfile.TemporaryDirectory(prefix="clusterproof-", dir="/tmp") as private:
         finished = in_background(
             lambda: ansible_runner.run(
                 private_data_dir=private,
                 project_dir=str(Path.cwd()),
-                envvars=unattended | environment(),
+                envvars=unattended | environment() | {"ANSIBLE_SSH_CONTROL_PATH_DIR": f"{private}/ssh"},
                 # With no handler of ours, the runner would take over SIGINT and SIGTERM.
                 cancel_callback=cancelled.is_set,
                 event_handler=handle,
@@ -63,4 +69,7 @@ def run(on_event: Callable[[Event], None], seconds: float, **arguments: Any) -> 
             cancelled.set()
             finished.exception(30)
             raise
+        finally:
+            for master in Path(private, "ssh").glob("*"):  # each would linger for a minute
+                subprocess.run(["ssh", "-S", master, "-O", "exit", "any"], capture_output=True, timeout=30)
     return result.status, result.rc

@@ -61,7 +61,7 @@ class Build:
             return "open-mpi"
         modules = re.findall("ch3|ucx|ofi", device(self.library))
         chosen = self.settings(self.head).get("MPIR_CVAR_CH4_NETMOD", "")
-        return chosen if chosen in modules else next(iter(modules), "")
+        return chosen if chosen in ("ucx", "ofi") and "ch3" not in modules else next(iter(modules), "")
 
     def settings(self, host: str) -> dict[str, str]:
         return dict((self.hosts.get(host) or {}).get("settings", {}))

@@ -183,7 +183,7 @@ class Cluster:
     def build(self) -> Build:
         """The launcher and Python that the head would use, and what each host makes of those paths."""
         seconds = self.seconds(8)
-        asked = {"mpiexec": self.options.mpiexec, "python": self.options.python, "seconds": seconds}
+        asked: Facts = {"mpiexec": self.options.mpiexec, "python": self.options.python, "seconds": seconds}
         found = self.ask_head("software.find", within=10, may_hang=True, **asked)
         if found is None:
             return Build("mpiexec", "python3", {}, dict.fromkeys([self.head]), self.head)

@@ -31,8 +31,9 @@ def repair(
             "\nNo finding here has a safe repair; follow its Fix line." if cluster.findings else "\nNothing to repair."
         )
         return False
-    for finding in report.findings:
-        terminal.finding(finding)
+    terminal.say("")
+    for finding in (finding for finding in report.findings if repair_for(finding, cluster)):
+        terminal.say(f"To repair {finding.cause}: {finding.found}")
     variables: dict[str, Any] = {"mpi_update_peers": False, "nfs_client_remount": True} | (
         {"ansible_user": login} if login else {}
     )
@@ -44,9 +45,9 @@ def repair(
             terminal.say(f"\n{one}", "bold")
             preview = play(inventory, terminal, [*command, "--check", "--diff"])
             if preview.failures or preview.unreachable:
-                for host, reason in (preview.failures | preview.unreachable).items():
-                    terminal.say(f"{host}: {reason}", "red")
-                terminal.say("Nothing was changed. A repair needs root or sudo; --fix-as names another login.")
+                reasons = [f"{host}: {reason}" for host, reason in (preview.failures | preview.unreachable).items()]
+                reasons.append("Nothing was changed. A repair needs root or sudo; --fix-as names another login.")
+                terminal.say(preview.refusal or "\n".join(reasons), "red")
                 return False
         hosts = list(dict.fromkeys(host for one in repairs for host in one.hosts))
         if not confirm(f"Make these changes on {listing(hosts)}? Each edited file keeps a dated copy beside it."):

@@ -1,5 +1,6 @@
 """Running one of the programs under the site's launcher."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -8,6 +9,8 @@ from clusterproof.mpi.cluster import Cluster
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 from clusterproof.rules import excerpt, rule, unknown
+
+_CRASH = re.compile(r"RUNNING AT (\S+)\n=\s+EXIT CODE: (?!(?:9|15|1)\n)")
 
 
 @dataclass
@@ -19,6 +22,7 @@ class Job:
     output: str = ""
     stacks: Mapping[str, list[str]] = field(default_factory=dict)
     last_word: str = "done"  # the kind of record with which a rank ends
+    crashed: Sequence[str] = ()  # hosts on which the launcher saw a rank die, other than by its own hand
 
     @property
     def size(self) -> int:
@@ -85,6 +89,7 @@ def launch(
         result["output"],
         {host: found["stacks"] for host, found in left.items()},
         "training" if program == "training" else "done",
+        [host for host in slots if cluster.names[host] in _CRASH.findall(result["output"])],
     )
 
 
@@ -109,14 +114,17 @@ def ran_to_the_end(job: Job) -> Iterator[Finding]:
     if errors:
         hosts = list(dict.fromkeys(error["host"] for error in errors))
         found += f"; on {hosts[0]}: {errors[0]['error'].splitlines()[0][:300]}"
+    elif crashed := [host for host in job.slots if host in job.crashed]:
+        hosts = crashed
+        found += f"; a rank crashed on {listing(crashed)}"
     elif job.program in ("hello", "world") and 0 < len(silent) < len(job.slots):
         hosts = silent
         found += f"; no rank started on {listing(silent)}"
     places = [
-        f"{host} stood at: {stack.splitlines()[1].strip()}"
+        f"{host} stood at: {frame}"
         for host, stacks in job.stacks.items()
         for stack in stacks
-        if "\n" in stack
+        for frame in re.findall(r'File "[^<].*', stack)[:1]
     ]
     evidence = list(dict.fromkeys(places))[:6] if job.code is None else []
     yield unknown(found, expected, hosts, evidence + excerpt(job.output))

@@ -48,8 +48,9 @@ class Run:
 
 def play(inventory: Path, terminal: Terminal, extra: Sequence[str] = (), playbook: str = "site.yml") -> Run:
     """Run a playbook, printing each task that changes something, with its diff under --diff."""
-    run, complaints, shown = Run(), [], set()
-    task = ""
+    run, task, shown = Run(), "", set()
+    complaints: list[str] = []
+    diffs: list[str] = []
 
     def close_task() -> None:
         if task in run.changes and task not in shown:
@@ -82,7 +83,6 @@ def play(inventory: Path, terminal: Terminal, extra: Sequence[str] = (), playboo
         elif kind in ("error", "verbose") and event.get("stdout", "").strip():
             complaints.append(event["stdout"].strip())
 
-    diffs: list[str] = []
     with readable_by_ansible(inventory) as readable, terminal.console.status("Starting Ansible") as status:
         path = str((ansible.PACKAGE / "playbooks").resolve() / playbook)
         ending, code = ansible.run(follow, DEADLINE, playbook=path, inventory=str(readable), cmdline=shlex.join(extra))

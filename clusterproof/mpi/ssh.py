@@ -71,7 +71,7 @@ class Login:
         ours, theirs = socket.socketpair()
         with theirs:  # in a session of its own, Ctrl-C leaves it alive to carry our clean-up
             self._proxy = subprocess.Popen(
-                command, stdin=theirs, stdout=theirs, stderr=subprocess.PIPE, start_new_session=True
+                command, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.PIPE, start_new_session=True
             )
         return ours
 

@@ -57,15 +57,10 @@ def run(
             latest = _records(job) + (str(log.stat().st_size) if "script" in command else "")
             if seen != latest:
                 heard, seen = time.monotonic(), latest
-        code = process.poll()
-        calling_back = _calling_back(folder) if code is None else []
-        if code is None:
-            sweep(folder, ranks_only=True)
-    with log.open("rb") as file:
-        kept = file.read(KEPT_OUTPUT)
-        file.seek(max(len(kept), log.stat().st_size - KEPT_OUTPUT))
-        kept += file.read()
-    return {"code": code, "output": kept.decode(errors="replace"), "marks": calling_back}
+        # Read before a hung job is ended, since what the launcher says to that is only noise.
+        result = {"code": process.poll(), "output": _both_ends(log), "marks": _calling_back(folder)}
+        sweep(folder, ranks_only=True)
+    return result
 
 
 def collect(folder: str, marks: list[str]) -> dict[str, Any]:
@@ -91,6 +86,13 @@ def sweep(folder: str, marks: list[str] | None = None, final: bool = False, rank
                     os.kill(pid, number)
         while _processes(wanted) and time.monotonic() < deadline:
             time.sleep(0.02)
+
+
+def _both_ends(log: Path) -> str:
+    with log.open("rb") as file:
+        kept = file.read(KEPT_OUTPUT)
+        file.seek(max(len(kept), log.stat().st_size - KEPT_OUTPUT))
+        return (kept + file.read(KEPT_OUTPUT)).decode(errors="replace")
 
 
 def _records(job: Path) -> str:

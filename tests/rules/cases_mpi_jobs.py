@@ -97,6 +97,7 @@ CASES = [
     Case("at exit", ran_to_the_end, Job("world", SLOTS, None, said("done")), expect=one("unknown", severity="warn")),
     fails("exit 0 proves nothing", Job("hello", SLOTS, 0), "a", "b", "c", says="exit code 0"),
     fails("one never starts", Job("hello", SLOTS, None, said("done", "ab")), "c", says="no rank started on c"),
+    fails("crashes", Job("hello", SLOTS, 6, said("done", "a"), crashed=["c"]), "c", says="crashed on c"),
     fails("raises", Job("world", SLOTS, 1, raised("b", "MemoryError: ")), "b", says="MemoryError"),
     Case("healthy", data_arrived_whole, said("done")),
     Case(

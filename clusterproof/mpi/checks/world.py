@@ -89,7 +89,7 @@ def right_interface(
             found=f"on {host}, MPI {state}. {verdict}",
             expected=f"{right[host]}, the interface that the other hosts can reach",
             fix=f"Set {variable}={right[host]} for the MPI user"
-            + ", with FI_PROVIDER=tcp." * variable.startswith("FI_"),
+            + (", with FI_PROVIDER=tcp." if variable.startswith("FI_") else "."),
             evidence=excerpt(failed.output, 4) if failed else [],
         )
 

@@ -86,7 +86,8 @@ def _member(host: str, variables: Facts, survey: Facts, claims: Counter[str], gr
     routed = [address for address, interface in owned.items() if interface == survey["default_interface"]]
     # Container and VM bridges carry the same address on every host.
     real = [address for address, interface in owned.items() if not re.match("docker|virbr|br-|lxc|lxd|cni", interface)]
-    guesses = [login] if login in owned else routed or (real if len(real) == 1 else [])
+    earlier = survey["remembered"].get("members", {}).get(host, {}).get("address")
+    guesses = [one for one in (login, earlier) if one in owned] or routed or (real if len(real) == 1 else [])
     address = variables.get("mpi_address") or next(iter(guesses), None)
     # Cloned hosts share a host name, which then can name none of them.
     own_names = [name for name in survey["own_names"] if claims[name] == 1 and name not in group]

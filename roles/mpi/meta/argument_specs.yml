@@ -7,8 +7,8 @@ argument_specs:
         description: The host that jobs are started on. By default, the first of the group.
       mpi_address:
         description: >-
-          A host's IPv4 address for MPI and NFS. By default its SSH address if the host owns that, else the address
-          of its default route, else its only one.
+          A host's IPv4 address for MPI and NFS. By default its SSH address if the host owns that, else the one
+          of the last run, else that of its default route, else its only one.
       mpi_slots:
         type: int
         description: The ranks that a host runs. By default, its physical cores.
