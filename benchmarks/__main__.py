@@ -27,7 +27,7 @@ def measure(row: Row) -> dict[str, object]:
 
 def main(output: str, *names: str) -> None:
     results = []
-    for group, rows in {**on_this_machine.GROUPS, **on_the_lab.GROUPS}.items():
+    for group, rows in [*on_this_machine.GROUPS.items(), *on_the_lab.GROUPS.items()]:
         if not names or set(names) & set(group):
             for row in rows():
                 if not names or row.name in names:

@@ -22,7 +22,7 @@ from tests.support import CACHE, ROOT, clusterproof, metrics, named, report_of, 
 
 pytestmark = pytest.mark.lab
 THEIR_HOSTS = "192.0.2.9 printer # not ours"
-FINGERPRINT = "find /etc /home /opt -type f -exec md5sum {} + | sort | md5sum"
+FINGERPRINT = "find /etc /home /opt -type f ! -name .sudo_as_admin_successful -exec md5sum {} + | sort | md5sum"
 
 
 @pytest.fixture(scope="module", autouse=True)
