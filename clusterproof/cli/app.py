@@ -1,6 +1,7 @@
 """Gathers the commands, and turns errors and signals into messages and exit codes."""
 
 import importlib
+import io
 import pkgutil
 import signal
 import sys
@@ -10,7 +11,7 @@ import typer
 
 from clusterproof import __version__
 from clusterproof.cli import commands
-from clusterproof.errors import ClusterproofError
+from clusterproof.errors import ClusterproofError, CouldNotCheck
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for module in pkgutil.iter_modules(commands.__path__):
@@ -38,6 +39,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a host's output may not fit the terminal's encoding
     try:
         app(prog_name="clusterproof")
     except ClusterproofError as error:
@@ -45,3 +48,6 @@ def main() -> None:
 
         print(printable(f"error: {error}\n{error.hint}".rstrip()), file=sys.stderr)
         sys.exit(error.exit_code)
+    except OSError as error:  # a full disk, or a file that is out of reach
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(CouldNotCheck.exit_code)

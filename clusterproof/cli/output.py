@@ -54,6 +54,7 @@ class Output:
 
 def write(path: str, document: str) -> None:
     if path == "-":
-        sys.stdout.write(document)
+        sys.stdout.flush()
+        sys.stdout.buffer.write(document.encode())
     else:
         write_text(Path(path), document)

@@ -111,7 +111,7 @@ def _list(readable: Path, path: Path) -> dict[str, Any]:
         env["ANSIBLE_INVENTORY_ENABLED"] = "ini" if readable.suffix in (".ini", "") else "auto,yaml"
     try:
         result = subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=DEADLINE
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", timeout=DEADLINE
         )
     except subprocess.TimeoutExpired:
         raise CouldNotCheck(f"Ansible did not read {path} within {DEADLINE} s") from None

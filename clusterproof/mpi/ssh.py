@@ -152,7 +152,7 @@ def _effective_config(host: Host) -> Config:
 
 def _openssh(*command: str) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30)
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=30)
     except FileNotFoundError:
         raise CouldNotCheck(f"{command[0]} is not installed: install OpenSSH's client, as openssh-client") from None
 
