@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -45,6 +46,7 @@ class Cluster:
         self.agents = {name: Agent(host) for name, host in self.hosts.items()}
         self.facts: dict[str, Facts] = {}  # of the hosts that were reached
         self.findings: list[Finding] = []  # so far, so that a later check does not report their echoes
+        self.no_tmp: list[str] = []
         self.slowest_link_mb_s = math.inf
         self._with_data: bool | None = None
 
@@ -58,6 +60,20 @@ class Cluster:
 
     def connect(self) -> dict[str, Exception]:
         """Start the agent on every host. Returns why that failed where it did."""
+        failures = self._start_agents()
+        # A full share is often a full /tmp too. The folder must be the same everywhere, so all hosts move.
+        self.no_tmp = [
+            host for host, error in failures.items() if re.search(rf"Errno.*{self.folder}|No space", str(error))
+        ]
+        if self.no_tmp:
+            self.close()
+            self.folder = self.folder.replace("/tmp/", "/dev/shm/")
+            self.agents = {name: Agent(host) for name, host in self.hosts.items()}
+            failures = self._start_agents()
+        self.facts = self.ask("host.facts", [name for name in self.hosts if name not in failures])
+        return failures
+
+    def _start_agents(self) -> dict[str, Exception]:
         step = self.seconds(8)
         started = {
             name: in_background(a.start, self.folder, self.options.python, step) for name, a in self.agents.items()
@@ -70,7 +86,6 @@ class Cluster:
                 raise error
             if error:
                 failures[name] = error
-        self.facts = self.ask("host.facts", [name for name in self.hosts if name not in failures])
         return failures
 
     def close(self) -> None:

@@ -77,7 +77,7 @@ def logs_in_unattended(origin: str, errors: Mapping[str, str]) -> Iterator[Findi
 def agent_starts(errors: Mapping[str, str]) -> Iterator[Finding]:
     """`errors` holds what each host printed that let us in but then could not run the probes."""
     for said, hosts in grouped({host: text.splitlines()[-1] for host, text in errors.items()}).items():
-        found, expected = f"on {listing(hosts)}: {said}", "the probes to start, as the MPI user, from a folder in /tmp"
+        found, expected = f"on {listing(hosts)}: {said}", "the probes to start, as the MPI user, from /tmp or /dev/shm"
         if "no Python 3.8" in said:
             fix = "Install python3 there, or name another with --python."
             yield Finding(cause="python-env-differs", hosts=hosts, found=found, expected=expected, fix=fix)
@@ -97,6 +97,8 @@ def from_here(cluster: Cluster) -> Outcome:
         summary += f" as {listing(users)}"
     if unchecked := [name for name, agent in cluster.agents.items() if agent.login.key_was_unknown]:
         summary += f"; your ssh config accepts the unknown host key of {listing(unchecked)}"
+    if cluster.no_tmp:
+        summary += f"; /tmp is full or closed on {listing(cluster.no_tmp)}, so /dev/shm is used"
     findings = [*logs_in_unattended("this machine", refused), *agent_starts(stuck)]
     return Outcome(summary, findings, inconclusive=not cluster.facts)
 
