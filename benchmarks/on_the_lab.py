@@ -26,7 +26,14 @@ def cluster(hosts: int, slots: int) -> Iterator[None]:
     try:
         with INVENTORY.open("a") as inventory:
             inventory.write("mpi_runtime_tensorflow=false\n")
-        output(*SITE, cwd=HERE.parent)
+        if hosts <= 3:
+            output(*SITE, cwd=HERE.parent)
+        else:  # installing the same environment 30 times on one machine would only take longer
+            output(*SITE, "--skip-tags", "runtime", cwd=HERE.parent)
+            output(*SITE, "--tags", "runtime", "--limit", "node1", cwd=HERE.parent)
+            output("ssh", "-F", SSH_CONFIG, "node1", "mv /opt/clusterproof /var/nfs/environment")
+            for node in Lab.load().nodes:
+                output("ssh", "-F", SSH_CONFIG, node.name, "ln -s /var/nfs/environment /opt/clusterproof")
         yield
     finally:
         control.down()

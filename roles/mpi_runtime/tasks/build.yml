@@ -31,7 +31,7 @@
 
     - name: Copy the wheelhouse
       ansible.builtin.copy:
-        src: "{{ inventory_dir | path_join(mpi_runtime_wheelhouse | expanduser) }}/"
+        src: "{{ [inventory_dir, mpi_runtime_wheelhouse | expanduser] | path_join }}/"
         dest: "{{ mpi_runtime_state }}/wheels"
         mode: "0644"
       when: mpi_runtime_wheelhouse | length > 0
