@@ -1,10 +1,11 @@
 """Time and memory for judging and rendering made-up measurements of all pairs of N hosts, one of them slow."""
 
 import random
-import resource
+import re
 import sys
 import time
 from itertools import combinations, permutations
+from pathlib import Path
 
 from clusterproof.mpi.checks import links, network
 from clusterproof.report.html import to_html
@@ -37,5 +38,6 @@ if __name__ == "__main__":
     report = report_for(size)
     report.to_json(), to_html(report)
     took, pairs = time.perf_counter() - start, size * (size - 1) // 2
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # getrusage would report the peak of the parent that started us, if that was higher.
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
     print(f"controller, {size} hosts, {pairs:,} pairs: {took:.2f} s, {took / pairs * 1e6:.0f} µs a pair, {peak:.0f} MB")

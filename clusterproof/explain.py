@@ -64,12 +64,12 @@ def suspects(log: Iterable[str]) -> list[Suspect]:
     first_line = 1
     for piece in log:
         text = printable(piece)
-        folded = text.replace("\u0130", "I").lower()  # the one letter whose lower case is longer
+        folded = text.encode("ascii", "replace").lower()  # a byte for each character, so positions carry over
         for suspect in candidates:
             for index, signature in enumerate(suspect.cause.signatures):
                 if index in suspect.matches:
                     continue
-                for position, line in _lines_with(signature.text, folded, text):
+                for position, line in _lines_with(signature.text.encode(), folded, text):
                     if signature.pattern is None or signature.pattern.search(line):
                         suspect.matches[index] = (signature.weight, first_line + text.count("\n", 0, position), line)
                         break
@@ -139,7 +139,7 @@ def explain_file(name: str) -> list[Finding]:
     ]
 
 
-def _lines_with(needle: str, folded: str, text: str) -> Iterator[tuple[int, str]]:
+def _lines_with(needle: bytes, folded: bytes, text: str) -> Iterator[tuple[int, str]]:
     position = folded.find(needle)
     while position >= 0:
         before = text[max(0, position - CONTEXT) : position].rpartition("\n")[2]

@@ -22,6 +22,7 @@ LOGS = {
     ],
     'unable to connect from "b" to "a" (Connection timed out)': ["firewall-or-port-range"],
     "Hello, I am rank 0 of 1 on a\n" * 2: ["launcher-library-mismatch"],
+    "rank 0, size 1\n" * 2: ["launcher-library-mismatch"],
     "mpi@b: Permission denied (publickey,password).": ["ssh-not-unattended"],
     "ImportError: libmpi.so.12: cannot open shared object file: No such file": ["python-env-differs"],
     "execvp error on file /opt/env/bin/python3 (No such file or directory)": ["python-env-differs"],
