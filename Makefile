@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without bytecode, every start of TensorFlow, Ansible or an SDK would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint docs bench test-mpi test-nfs test-kubernetes test-databricks test-stacks test-faults test-labs
+.PHONY: install demo test lint docs bench test-mpi test-nfs test-kubernetes test-databricks test-stacks test-faults
 
 install: .venv/.dev
 
@@ -49,9 +49,6 @@ test-stacks: install
 
 test-faults: install
 	$(BIN)/python -m pytest -m faults
-
-test-labs: install
-	$(LAB) --durations=15
 
 .venv/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
