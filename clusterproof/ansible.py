@@ -1,10 +1,10 @@
 """Runs Ansible's own tools, from the environment that clusterproof is installed in."""
 
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,17 @@ from clusterproof.engine import in_background
 
 PACKAGE = Path(__file__).parent
 Event = Mapping[str, Any]
+
+_NOTING_ITS_PID = 'echo $$ > "$0/pid" && exec ansible-playbook "$@"'
+# Acts when its input closes, so also if we are killed outright, which the runner's child is set to outlive. It sends
+# SIGTERM, which Ansible passes on to its workers; the runner's own SIGKILL misses them. The folder holds a copy of
+# the environment, and the sockets of ssh connections that would each linger for a minute.
+_JANITOR = """
+read -r _
+pid=$(cat "$0/pid") && kill "$pid" && for _ in $(seq 100); do kill -0 "$pid" || break; sleep 0.1; done
+for master in "$0"/ssh/*; do ssh -S "$master" -O exit any; done
+rm -rf "$0"
+"""
 
 
 def environment() -> dict[str, str]:
@@ -35,41 +46,38 @@ def environment() -> dict[str, str]:
     return defaults | dict(os.environ) | fixed
 
 
-def run(on_event: Callable[[Event], None], seconds: float, **arguments: Any) -> tuple[str, int]:
-    """Run a playbook or module through ansible-runner. Returns its status and exit code; Ctrl-C ends it first."""
+def run(on_event: Callable[[Event], None], seconds: float, *arguments: str | Path) -> tuple[str, int]:
+    """Run ansible-playbook through ansible-runner. Returns its status and exit code; it never outlives this process."""
     import ansible_runner
 
     def handle(event: Event) -> bool:
         on_event(event)
         return False  # results can hold secrets, so none is written to disk
 
-    cancelled = threading.Event()
     # ssh must fail, not wait, where it would ask about a host key. Under the runner it has a terminal to ask on.
     unattended = {"SSH_ASKPASS": "false", "SSH_ASKPASS_REQUIRE": "force"}
-    # In /tmp, because the path of a socket must be short.
-    with tempfile.TemporaryDirectory(prefix="clusterproof-", dir="/tmp") as private:
-        finished = in_background(
-            lambda: ansible_runner.run(
-                private_data_dir=private,
-                project_dir=str(Path.cwd()),
-                envvars=unattended | environment() | {"ANSIBLE_SSH_CONTROL_PATH_DIR": f"{private}/ssh"},
-                # With no handler of ours, the runner would take over SIGINT and SIGTERM.
-                cancel_callback=cancelled.is_set,
-                event_handler=handle,
-                settings={"pexpect_timeout": 0.2, "suppress_output_file": True},
-                suppress_env_files=True,
-                quiet=True,
-                timeout=int(seconds),
-                **arguments,
-            )
-        )
+    private = tempfile.mkdtemp(prefix="clusterproof-", dir="/tmp")  # the path of a socket must be short
+    silent = subprocess.DEVNULL
+    janitor = ["sh", "-c", _JANITOR, private]
+    with subprocess.Popen(janitor, stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True) as job:
         try:
-            result = finished.result()
-        except KeyboardInterrupt:
-            cancelled.set()
-            finished.exception(30)
-            raise
+            result = in_background(
+                lambda: ansible_runner.run(
+                    binary="sh",
+                    cmdline=shlex.join(["-c", _NOTING_ITS_PID, private, *map(str, arguments)]),
+                    private_data_dir=private,
+                    project_dir=str(Path.cwd()),
+                    envvars=unattended | environment() | {"ANSIBLE_SSH_CONTROL_PATH_DIR": f"{private}/ssh"},
+                    # With no callback of ours, the runner would take over SIGINT and SIGTERM.
+                    cancel_callback=lambda: False,
+                    event_handler=handle,
+                    settings={"pexpect_timeout": 0.2, "suppress_output_file": True},
+                    suppress_env_files=True,
+                    quiet=True,
+                    timeout=int(seconds),
+                )
+            ).result()
+            Path(private, "pid").unlink(missing_ok=True)  # the number may be someone else's from now on
         finally:
-            for master in Path(private, "ssh").glob("*"):  # each would linger for a minute
-                subprocess.run(["ssh", "-S", master, "-O", "exit", "any"], capture_output=True, timeout=30)
+            job.communicate(timeout=60)
     return result.status, result.rc

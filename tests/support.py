@@ -49,6 +49,17 @@ def named(report, severity=None):
     return [(f["cause"], f["hosts"]) for f in report["findings"] if severity in (None, f["severity"])]
 
 
+def processes_with(text):
+    """Those whose environment holds `text`."""
+    found = []
+    for file in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            found += [file.parent] * (text.encode() in file.read_bytes())
+        except OSError:
+            continue
+    return found
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -164,7 +164,7 @@ def _evaluate(readable: Path, path: Path, variables: dict[str, dict[str, Any]]) 
             [{"hosts": list(variables), "gather_facts": False, "tasks": [{"debug": {"msg": template}}]}], playbook
         )
         playbook.flush()
-        ansible.run(keep, DEADLINE, inventory=str(readable), playbook=playbook.name)
+        ansible.run(keep, DEADLINE, playbook.name, "-i", readable)
     for name in variables:
         if not isinstance(results.get(name), dict):
             hint = "Define what it uses. For a vault, set ANSIBLE_VAULT_PASSWORD_FILE."

@@ -1,7 +1,6 @@
 """Running the playbook, with live progress."""
 
 import difflib
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -84,8 +83,8 @@ def play(inventory: Path, terminal: Terminal, extra: Sequence[str] = (), playboo
             complaints.append(event["stdout"].strip())
 
     with readable_by_ansible(inventory) as readable, terminal.console.status("Starting Ansible") as status:
-        path = str((ansible.PACKAGE / "playbooks").resolve() / playbook)
-        ending, code = ansible.run(follow, DEADLINE, playbook=path, inventory=str(readable), cmdline=shlex.join(extra))
+        path = (ansible.PACKAGE / "playbooks").resolve() / playbook
+        ending, code = ansible.run(follow, DEADLINE, path, "-i", readable, *extra)
         close_task()
     if code and not (run.failures or run.unreachable):
         raise ClusterproofError(f"ansible-playbook ended with status {ending}", "\n".join(complaints[-8:]))

@@ -75,7 +75,6 @@ def test_a_run_that_is_killed_halfway_converges_on_the_next(two_hosts):
         os.killpg(run.pid, signal.SIGKILL)
     succeeds("lab", "stop", "node2")  # so that pip dies in mid-write there
     succeeds("lab", "start", "node2")
-    wait_until(lambda: not works_on("node1", "pgrep -f /opt/[c]lusterproof"))
     report = report_of("up", "-i", two_hosts, "--quick")
     assert (report["verdict"], metrics(report, "mpi.world")["ranks"]) == ("pass", 2)
     assert "open-sesame" not in str(report)

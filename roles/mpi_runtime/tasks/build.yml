@@ -38,7 +38,7 @@
 
     - name: Create the environment
       ansible.builtin.command:
-        argv: "{{ mpi_runtime_readable + ['python3', '-m', 'venv', mpi_prefix] }}"
+        argv: "{{ mpi_runtime_writing + ['python3', '-m', 'venv', mpi_prefix] }}"
       changed_when: true
       when: not mpi_runtime_found.usable
 

@@ -15,9 +15,10 @@ mpi_runtime_wanted:
 mpi_runtime_pip_environment: >-
   {{ {'PIP_NO_INDEX': '1', 'PIP_FIND_LINKS': mpi_runtime_state ~ '/wheels'} if mpi_runtime_wheelhouse
      else {'PIP_INDEX_URL': mpi_runtime_index_url} if mpi_runtime_index_url else {} }}
-# A prefix for commands whose files the MPI user must be able to read, whatever root's umask.
-mpi_runtime_readable: [sh, -c, 'umask 022 && exec "$@"', sh]
-mpi_runtime_python: "{{ mpi_runtime_readable + [mpi_prefix ~ '/bin/python'] }}"
+# A prefix for commands that write to the environment. Each waits for one that an interrupted run left at work,
+# and the MPI user can read its files whatever root's umask.
+mpi_runtime_writing: [flock, "{{ mpi_runtime_state }}", sh, -c, 'umask 022 && exec "$@"', sh]
+mpi_runtime_python: "{{ mpi_runtime_writing + [mpi_prefix ~ '/bin/python'] }}"
 mpi_runtime_install: >-
   {{ mpi_runtime_python + ['-m', 'pip', 'install', '--quiet', '--no-compile', '--no-cache-dir',
                            '--constraint', mpi_runtime_state ~ '/constraints.txt'] }}

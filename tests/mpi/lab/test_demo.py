@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 
 from clusterproof.lab.layout import STATE, is_running
 from tests.mpi.lab.hosts import NODES, need_lab, succeeds
-from tests.support import COMMAND, metrics, named, statuses, wait_until
+from tests.support import COMMAND, metrics, named, processes_with, statuses, wait_until
 
 pytestmark = pytest.mark.lab
 
@@ -20,12 +21,17 @@ def traces():
     return containers + mounts + list(Path("/sys/fs/cgroup").glob("**/clusterproof-lab")) + [STATE] * STATE.exists()
 
 
-def test_a_killed_demo_takes_its_hosts_with_it():
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_ended_demo_takes_its_hosts_and_ansible_with_it(tmp_path, monkeypatch, ending):
     need_lab()
+    monkeypatch.setenv("STARTED_BY", str(tmp_path))
     with subprocess.Popen([*COMMAND, "demo"], stdout=subprocess.PIPE, text=True) as demo:
         next(line for line in demo.stdout if "Map every member" in line)
-        demo.kill()
-    wait_until(lambda: not is_running())
+        demo.send_signal(ending)
+        demo.communicate(timeout=120)
+    if ending == signal.SIGINT:
+        assert (demo.returncode, traces()) == (130, [])
+    wait_until(lambda: not is_running() and not processes_with(str(tmp_path)), seconds=30)
 
 
 def test_demo(tmp_path):
