@@ -97,3 +97,12 @@ def test_teardown_keeps_files_and_other_peoples_lines():
     assert not works_on("node2", "findmnt /var/nfs || grep nfs /etc/fstab")
     assert "tmpfs /mnt" in on("node2", "cat /etc/fstab")
     assert on("node1", "cut -f1 /var/lib/nfs/etab; cat /var/nfs/private") == "/srv\nresult\n"
+
+
+def test_a_sites_own_server_is_mounted_and_left_alone(tmp_path):
+    on("node1", "chown 2000 /srv; exportfs -o rw,no_subtree_check,fsid=7 10.77.0.0/24:/srv")
+    exports = on("node1", "exportfs -v")
+    inventory = inventory_with(tmp_path, CLIENTS, mpi_nfs_server="10.77.0.11", mpi_nfs_export="/srv")
+    playbook("--skip-tags", "runtime", inventory=inventory)
+    assert on("node3", "cat /var/nfs/machinefile") == on("node1", "cat /srv/machinefile") == "node2:1\nnode3:1\n"
+    assert on("node1", "exportfs -v") == exports

@@ -1,11 +1,14 @@
 """Faults injected into a cluster that site.yml built."""
 
 import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.mpi.lab.hosts import NODES, inject_and_score, lab, on, playbook, succeeds
-from tests.support import clusterproof, named, report_of, statuses
+from tests.mpi.lab.hosts import NODES, inject_and_score, lab, on, playbook, succeeds, works_on
+from tests.support import COMMAND, clusterproof, named, report_of, statuses, wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.faults]
 NODE1, NODE2 = ["node1"], ["node2"]
@@ -18,12 +21,29 @@ def cluster():
         yield
 
 
+def leftovers():
+    look = "ls -d /tmp/clusterproof-* /var/nfs/.clusterproof-* 2>/dev/null; pgrep -au mpi 'python|hydra|mpiexec'; true"
+    return "".join(on(node, look) for node in NODES)
+
+
 def test_twenty_healthy_runs_give_no_failure():
     for _ in range(20):
         assert report_of("validate", "--lab", "--quick")["verdict"] == "pass"
-    assert not "".join(
-        on(node, "ls -d /tmp/clusterproof-* /var/nfs/.clusterproof-* 2>/dev/null; true") for node in NODES
-    )
+    assert not leftovers()
+
+
+def test_two_validations_at_once_both_pass():
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(report_of, "validate", "--lab", "--quick") for _ in range(2)]
+    assert [run.result()["verdict"] for run in runs] == ["pass", "pass"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_ended_validation_leaves_nothing_on_the_hosts(ending):
+    with subprocess.Popen([*COMMAND, "validate", "--lab"]) as validation:
+        wait_until(lambda: works_on("node3", "pgrep -f 'programs.pyz [c]ollectives'"))
+        validation.send_signal(ending)
+    wait_until(lambda: not leftovers(), seconds=30)
 
 
 @pytest.mark.parametrize(

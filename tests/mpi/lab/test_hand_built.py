@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from clusterproof.lab import images
 from clusterproof.lab.layout import SSH_CONFIG, STATE
-from tests.mpi.lab.hosts import NODES, lab, on, works_on
+from tests.mpi.lab.hosts import NODES, inventory_with, lab, on, works_on
 from tests.support import CACHE, COMMAND, ROOT, clusterproof, metrics, named, report_of, statuses, wait_until
 
 pytestmark = pytest.mark.lab
@@ -147,3 +149,19 @@ def test_unknown_and_changed_host_keys_are_refused(machinefile, tmp_path):
     report = validate(machinefile, "--only", "mpi.ssh", config=tmp_path / "config")
     assert named(report) == [("ssh-not-unattended", ["node2"]), ("ssh-not-unattended", ["node3"])]
     assert ["not known" in finding["found"] for finding in report["findings"]] == [True, False]
+
+
+def test_site_yml_takes_the_sites_own_mpi_and_package_index(machinefile, tmp_path):
+    for package in ("mpi4py", "numpy"):
+        folder = STATE / "share/index" / package
+        folder.mkdir(parents=True)
+        wheel = Path(shutil.copy(next(images.wheels("12").glob(f"{package}-*")), folder)).name
+        (folder / "index.html").write_text(f'<!DOCTYPE html><a href="{wheel}">{wheel}</a>')
+    for node in NODES[:2]:
+        on(node, "rm /etc/pip.conf")
+    own = {"mpi_runtime_mpi_prefix": PREFIX, "mpi_runtime_index_url": "file:///var/nfs/index"}
+    inventory = inventory_with(tmp_path, NODES[:2], mpi_slots=1, mpi_runtime_tensorflow=False, **own)
+    report = report_of("up", "-i", inventory, "--quick")
+    assert (report["verdict"], statuses(report)["mpi.collectives"]) == ("pass", "pass")
+    assert metrics(report, "mpi.software")["library"].startswith("MPICH 3.2.1")
+    assert not works_on("node1", "test -e /opt/clusterproof/bin/mpiexec")
