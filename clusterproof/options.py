@@ -1,6 +1,9 @@
 """What the user asked of a validation. Each target reads the fields that concern it."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,15 @@ class Options:
     image: str | None = None
     # Databricks
     cluster_id: str | None = None
+
+    def relative_paths(self) -> dict[str, str]:
+        paths = {"data": self.data, "checkpoint_dir": self.checkpoint_dir, "script": self.script}
+        return {option: path for option, path in paths.items() if path and not re.match(r"/|\w+:", path)}
+
+    def with_full_paths(self) -> Self:
+        """Workers have working directories of their own, so a relative path is taken from here."""
+        full: dict[str, Any] = {option: str(Path(path).absolute()) for option, path in self.relative_paths().items()}
+        return replace(self, **full)
 
     def training_arguments(self) -> list[str]:
         """The flags that pass the user's data and checkpoint folder on to the training program."""

@@ -1,14 +1,21 @@
+import json
 import re
 import shlex
 
 import pytest
 import typer
+import yaml
 
 from clusterproof.cli.app import app
+from clusterproof.report.baseline import read_report
 from scripts.generate_docs import pages
-from tests.support import ROOT
+from tests.support import ROOT, clusterproof, report_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def example(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / "docs" / page).read_text())[0]
 
 
 def test_generated_pages_are_current():
@@ -28,3 +35,37 @@ def test_links_lead_somewhere_and_commands_have_their_flags(page):
             command = command.commands[words.pop(0)]
         known = {flag for parameter in command.params for flag in parameter.opts + parameter.secondary_opts}
         assert {word.partition("=")[0] for word in words if re.match(r"--?[a-z]", word)} <= known, line
+
+
+def test_the_data_commands_print_what_the_page_shows(tmp_path):
+    def timeless(text):
+        return re.sub(r"\s+[\d.]+s\s", " ", text)
+
+    steps = example("data.md", "console").split("$ clusterproof ")[1:]
+    for command, _, shown in (step.partition("\n") for step in steps):
+        result = clusterproof(*shlex.split(command), cwd=tmp_path)
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert timeless(shown) in timeless(result.stdout)
+    assert len(steps) == 3
+
+
+@pytest.mark.parametrize("target", ["kubernetes", "aks"])
+def test_the_config_on_a_page_passes_the_plan(tmp_path, target):
+    clusterproof("init", target, tmp_path)
+    file, shown = tmp_path / "Pulumi.dev.yaml", yaml.safe_load(example(f"{target}.md", "yaml"))
+    config = yaml.safe_load(file.read_text())["config"] | shown.get("config", shown)
+    config.pop("clusterproof:maxHourlyCost", None)
+    file.write_text(yaml.safe_dump({"config": config}))
+    report = report_of("plan", "--stack", "dev", "--offline", cwd=tmp_path)
+    assert (report["verdict"], report["findings"]) == ("pass", [])
+
+
+def test_the_smallest_inventory_is_read(tmp_path):
+    (tmp_path / "hosts.ini").write_text(example("mpi.md", "ini"))
+    hosts = json.loads(clusterproof("hosts", tmp_path / "hosts.ini", "--json", "-").stdout)["hosts"]
+    assert [host["name"] for host in hosts] == ["node1", "node2"]
+
+
+def test_the_report_on_its_page_opens(tmp_path):
+    (tmp_path / "report.json").write_text(example("report.md", "json"))
+    assert read_report(tmp_path / "report.json").findings[0].hosts == ["node2"]

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass, fields
 from typing import Any
 
+from clusterproof.data.locations import refuse_credentials
 from clusterproof.engine import Target
 from clusterproof.errors import BadInput, require_extra
 from clusterproof.options import Options
@@ -26,6 +27,8 @@ class Selection:
         return shlex.join(words)
 
     def open(self, options: Options) -> Target:
+        for location in filter(None, [options.data, options.checkpoint_dir]):
+            refuse_credentials(location)
         if self.kind == "stack":
             from clusterproof.deploy import stack_outputs
 

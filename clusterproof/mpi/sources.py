@@ -54,6 +54,11 @@ def open_cluster(kind: str, value: Any, options: Options) -> MpiTarget:
             host.mpi_user = options.user or host.mpi_user
     if kind == "machinefile":  # jobs start where their user sits, wherever the file lists that machine
         hosts.hosts.sort(key=lambda host: not host.local)
+    if hosts.hosts[0].local:
+        options = options.with_full_paths()
+    for option, path in options.relative_paths().items():
+        flag = "--" + option.replace("_", "-")
+        raise BadInput(f"{flag} {path} is not an absolute path", "Give the path that it has on the hosts.")
     return MpiTarget(Cluster(hosts, replace(options, patience=options.patience * slowness), kind), slowness)
 
 

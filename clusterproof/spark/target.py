@@ -1,14 +1,11 @@
 """The three ways to a Spark cluster: a master's URL, a Databricks profile, or a stack."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from clusterproof.data.connection import connect
-from clusterproof.data.locations import refuse_credentials
 from clusterproof.engine import Check, Outcome, Target
 from clusterproof.errors import require_extra
 from clusterproof.options import Options
@@ -20,12 +17,11 @@ START_SECONDS = 1200
 
 
 def from_master(url: str, options: Options) -> Target:
-    options = _with_full_paths(options)
-    return SparkTarget(Master(url, options.python), options, {"kind": "spark", "master": url})
+    return SparkTarget(Master(url, options.python), options.with_full_paths(), {"kind": "spark", "master": url})
 
 
 def from_profile(name: str, options: Options) -> Target:
-    return DatabricksTarget({"profile": name}, _with_full_paths(options))
+    return DatabricksTarget({"profile": name}, options.with_full_paths())
 
 
 def from_stack(outputs: dict[str, Any], options: Options) -> Target:
@@ -39,7 +35,7 @@ def from_stack(outputs: dict[str, Any], options: Options) -> Target:
         checkpoint_dir=options.checkpoint_dir or outputs["checkpointPath"],
     )
     login = {"host": outputs["workspaceUrl"], "resource_id": outputs["workspaceResourceId"]}
-    return DatabricksTarget(login, _with_full_paths(options), data_may_be_empty=own_volume)
+    return DatabricksTarget(login, options.with_full_paths(), data_may_be_empty=own_volume)
 
 
 class DatabricksTarget(SparkTarget):
@@ -69,13 +65,3 @@ class DatabricksTarget(SparkTarget):
         summary = f"{cluster.get('cluster_name')}, {runtime}, {cluster.get('node_type_id')}"
         metrics = {"runtime": runtime, "node_type": cluster.get("node_type_id"), "started": started}
         return Outcome(summary + ("; started, and will be stopped again" if started else ""), findings, metrics)
-
-
-def _with_full_paths(options: Options) -> Options:
-    """Executors have working directories of their own, so a relative path is taken from here."""
-
-    def full(path: str | None) -> str | None:
-        refuse_credentials(path or "")
-        return path if not path or re.match(r"/|\w+:", path) else str(Path(path).absolute())
-
-    return replace(options, data=full(options.data), checkpoint_dir=full(options.checkpoint_dir))

@@ -4,11 +4,12 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.support import COMMAND, clusterproof, metrics, named, report_of, statuses, wait_until
+from tests.support import COMMAND, clusterproof, metrics, named, processes_with, report_of, statuses, wait_until
 
 SABOTAGE = """
 import os, sys, time
@@ -27,16 +28,6 @@ def sabotage(folder, program, method, *body):
     """The environment in which one method of MPI misbehaves in one program."""
     (folder / "sitecustomize.py").write_text(SABOTAGE.format(program=program, method=method, body="; ".join(body)))
     return {"PYTHONPATH": str(folder)}
-
-
-def processes_with(text):
-    found = []
-    for file in Path("/proc").glob("[0-9]*/environ"):
-        try:
-            found += [file.parent] * (text.encode() in file.read_bytes())
-        except OSError:
-            continue
-    return found
 
 
 def test_healthy(tmp_path):
@@ -110,11 +101,31 @@ def test_ending_the_command_leaves_nothing(tmp_path, monkeypatch, ending):
     wait_until(lambda: not processes_with(str(tmp_path)) and not Path(note.read_text()).parent.exists(), seconds=20)
 
 
+def test_two_validations_at_once_share_one_folder(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(report_of, "validate", "--local", "--quick", "--share", tmp_path) for _ in range(2)]
+    assert [run.result()["verdict"] for run in runs] == ["pass", "pass"]
+    assert not any(tmp_path.iterdir())
+
+
 def test_own_script(tmp_path):
     (tmp_path / "job.py").write_text("from mpi4py import MPI\n1 / MPI.COMM_WORLD.rank\nMPI.COMM_WORLD.Barrier()\n")
     report = report_of("validate", "--local", "--quick", "--script", tmp_path / "job.py")
     assert named(report, "fail") == [("one-rank-raises", ["localhost"])]
     assert 'job.py", line 2' in report["findings"][0]["evidence"][0]
+
+
+def test_data_that_is_absent_or_lacks_a_feature(tmp_path):
+    flags = ["validate", "--local", "--quick", "--only", "training", "--data", "digits", "--label-feature", "digit"]
+    assert named(report_of(*flags, cwd=tmp_path)) == [("path-missing-on-peer", ["localhost"])]
+    clusterproof("data", "convert", "sample", "digits", cwd=tmp_path)
+    assert named(report_of(*flags, cwd=tmp_path)) == [("tfrecord-schema-mismatch", ["localhost"])]
+
+
+def test_a_relative_path_means_nothing_on_other_hosts(tmp_path):
+    (tmp_path / "machinefile").write_text("elsewhere.invalid\n")
+    result = clusterproof("validate", "-f", tmp_path / "machinefile", "--checkpoint-dir", "saved")
+    assert (result.returncode, "--checkpoint-dir saved is not an absolute path" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +135,7 @@ def test_own_script(tmp_path):
         (["--local", "--lab"], "several targets"),
         (["--local", "--only", "mpi.colectives"], "Did you mean mpi.collectives?"),
         (["--local", "--json", "-", "--junit", "-"], "the same place"),
+        (["--local", "--data", "s3://key:secret@bucket/digits"], "neither a password"),
         (["--local", "--baseline", __file__], "is no report"),
     ],
 )

@@ -2,8 +2,9 @@
 
 from itertools import combinations
 
+from clusterproof.mpi import paths
 from clusterproof.mpi.build import Build
-from clusterproof.mpi.checks import links, script, software, world
+from clusterproof.mpi.checks import links, script, software, training, world
 from clusterproof.mpi.checks.links import Link
 from clusterproof.mpi.job import Job, data_arrived_whole, ran_to_the_end
 from clusterproof.report.baseline import Figure, no_slower
@@ -134,8 +135,8 @@ CASES = [
         expect=one("wrong-interface", "b"),
         says="FI_TCP_IFACE=eth0",
     ),
-    Case("healthy", script.script_is_everywhere, "/s/job.py", {"a": True}),
-    Case("only on the head", script.script_is_everywhere, "/job.py", {"a": True, "b": False}, expect=one(PATH, "b")),
+    Case("healthy", paths.path_is_everywhere, "/s/job.py", {"a": True}),
+    Case("only on the head", paths.path_is_everywhere, "/job.py", {"a": True, "b": False}, expect=one(PATH, "b")),
     Case("healthy", script.no_rank_raises, Job("script", SLOTS, 0, said("done"))),
     raises("raises", ECHO + raised("b", "KeyError: 'x'"), "one-rank-raises", "b"),
     raises(
@@ -145,6 +146,14 @@ CASES = [
         "c",
     ),
     raises("imports", raised("c", "ModuleNotFoundError: No module named 'scipy'"), ENV, "c"),
+    Case("another error", training.data_was_usable, Job("training", SLOTS, 1, raised("b", "MemoryError"))),
+    *(
+        Case(cause, training.data_was_usable, Job("training", SLOTS, 1, raised("b", error)), expect=one(cause, "b"))
+        for cause, error in {
+            "tfrecord-schema-mismatch": "ValueError: /d/0: its examples have no feature 'digit', only ['label']",
+            "tfrecord-unreadable": "ValueError: /d/0: corrupted record at 812",
+        }.items()
+    ),
     matrix("healthy", ""),
     matrix("quick when alone", "ab bc bd", confirmed=False),
     matrix("a host", "ab bc bd", one("slow-host", "b", severity="warn")),

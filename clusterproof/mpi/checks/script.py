@@ -1,15 +1,15 @@
 """The user's own script, once the cluster is proven: what fails now is the script's fault."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from clusterproof.bundle import of_kind
 from clusterproof.engine import Check, Outcome
-from clusterproof.errors import BadInput
 from clusterproof.mpi.checks.world import every_slot
 from clusterproof.mpi.cluster import Cluster
 from clusterproof.mpi.job import Job, launch, ran_to_the_end
+from clusterproof.mpi.paths import missing_somewhere
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 from clusterproof.rules import excerpt, rule
@@ -17,18 +17,6 @@ from clusterproof.rules import excerpt, rule
 _TOO_BIG = (
     r"(?i)truncat|does not fit in 'int'|Negative size passed|MPI_ERR_COUNT|mismatch(ed)? .*size|sizes do not match"
 )
-
-
-@rule("path-missing-on-peer")
-def script_is_everywhere(path: str, present: Mapping[str, bool]) -> Iterator[Finding]:
-    if hosts := [host for host, there in present.items() if not there]:
-        yield Finding(
-            cause="path-missing-on-peer",
-            hosts=hosts,
-            found=f"{path} cannot be read on {listing(hosts)}",
-            expected="the script at the same path on every host",
-            fix="Put it on the share, and run it from there.",
-        )
 
 
 @rule("one-rank-raises", "message-too-big-or-mismatched", "python-env-differs")
@@ -63,11 +51,8 @@ def no_rank_raises(job: Job) -> Iterator[Finding]:
 
 def check(cluster: Cluster) -> Outcome:
     path = PurePosixPath(cluster.options.script or "")
-    if not path.is_absolute():
-        raise BadInput(f"--script {path} is not an absolute path", "Give the path that it has on the hosts.")
-    present = cluster.ask("software.readable", paths=[str(path)])
-    if findings := list(script_is_everywhere(str(path), {host: seen[0] for host, seen in present.items()})):
-        return Outcome(f"{path} is not on every host", findings)
+    if missing := missing_somewhere(cluster, str(path)):
+        return missing
     job = launch(cluster, "script", [str(path)], slots=every_slot(cluster), cwd=str(path.parent), quiet=60)
     return Outcome(f"{path} on {job.summary}", list(no_rank_raises(job)) or list(ran_to_the_end(job)))
 
