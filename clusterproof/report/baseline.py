@@ -35,10 +35,9 @@ def read_report(path: Path) -> Report:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
-        newer = "It is from a newer clusterproof; upgrade this one." if where == "schema" else ""
-        raise BadInput(
-            f"{path} is no report: {where} {first['msg']}", newer or "Make one with validate --json."
-        ) from None
+        newer = where == "schema" and isinstance(first["input"], int)
+        hint = "It is from a newer clusterproof; upgrade this one." if newer else "Make one with validate --json."
+        raise BadInput(": ".join(filter(None, [f"{path} is no report", where, first["msg"]])), hint) from None
     except (KeyError, TypeError, ValueError) as error:
         raise BadInput(f"{path} has damaged metrics: {error!r}", "Make it again with validate --json.") from None
     return report

@@ -37,6 +37,9 @@ def test_yaml_with_templates(tmp_path):
     [
         ("[cluster]\na\n", "no host in a group named mpi"),
         ("[mpi]\na mpi_slots=lots\n", "mpi_slots of a is 'lots'"),
+        ("[mpi]\na mpi_slot=4\n", "a has the variable mpi_slot. Did you mean mpi_slots"),
+        ("[mpi]\na\n[mpi:vars]\nANSIBLE_USER=ann\n", "Did you mean ansible_user"),
+        ("[mpi]\na\n[mpi:vars]\nmpi_share=/data  # the big disk\n", "mpi_share of a has a comment"),
         ("[mpi]\nn[1:5000000]\n", "line 2: that makes 5,000,000 hosts"),
         ("[mpi]\na ansible_password=hunter2 x=it's\n", "line 2: this line, which holds a password"),
         ("[mpi]\na ansible_password=hunter2\nb 4\n", "hosts.ini.*3.*key=value"),
@@ -47,6 +50,13 @@ def test_refusals(tmp_path, text, message):
     with pytest.raises(BadInput, match=message) as refusal:
         read_inventory(tmp_path / "hosts.ini")
     assert "hunter2" not in f"{refusal.value} {refusal.value.hint}"
+
+
+def test_a_users_own_variables_and_a_hash_in_a_password_are_no_slips(tmp_path):
+    own = "mpi_hosts=3\nmpi_users=ann,bo\nmpi_user=ann\nansible_password=a # b\nmotd=a # b\n"
+    (tmp_path / "hosts.ini").write_text(f"[mpi]\na\n[mpi:vars]\n{own}")
+    (host,) = read_inventory(tmp_path / "hosts.ini").hosts
+    assert (host.mpi_user, host.password) == ("ann", "a # b")
 
 
 def test_command_prints_json_alone_for_the_example():
