@@ -122,14 +122,14 @@ def test_healthy_on_open_mpi(machinefile, tmp_path):
     assert metrics(report, "mpi.software")["library"].startswith("Open MPI")
 
 
-def test_ssh_config_with_a_jump_host_a_port_an_agent_and_hashed_names(machinefile, tmp_path):
+def test_ssh_config_with_a_jump_host_a_port_a_forwarded_agent_and_hashed_names(machinefile, tmp_path):
     on("node3", "/usr/sbin/sshd -p 2222 -o PidFile=/run/second-sshd.pid")
     known = (STATE / "known_hosts").read_text().replace("node3,10.77.0.13", "[10.77.0.13]:2222")
     (tmp_path / "known").write_text(known)
     subprocess.run(["ssh-keygen", "-q", "-H", "-f", tmp_path / "known"], check=True, capture_output=True)
     (tmp_path / "config").write_text(
         "Host node2 node3\n  ProxyJump root@node1\nHost node3\n  Port 2222\n"
-        f"Host *\n  UserKnownHostsFile {tmp_path}/known\n"
+        f"Host *\n  UserKnownHostsFile {tmp_path}/known\n  ForwardAgent yes\n"
         + "".join(line for line in SSH_CONFIG.read_text().splitlines(True) if "Identit" not in line)
     )
     env = {"SSH_AUTH_SOCK": str(tmp_path / "agent")}
@@ -137,8 +137,11 @@ def test_ssh_config_with_a_jump_host_a_port_an_agent_and_hashed_names(machinefil
         try:
             wait_until((tmp_path / "agent").exists)
             subprocess.run(["ssh-add", "-q", STATE / "id_ed25519"], env=os.environ | env, check=True)
-            assert validate(machinefile, "--only", "mpi.ssh", config=tmp_path / "config", env=env)["verdict"] == "pass"
+            on("node1", "mv ~ann/.ssh/id_ed25519 ~ann/key")  # so the head, too, has only the agent
+            report = validate(machinefile, "--only", "mpi.peers", config=tmp_path / "config", env=env, timeout=120)
+            assert (report["verdict"], statuses(report)["mpi.peers"]) == ("pass", "pass")
         finally:
+            on("node1", "mv ~ann/key ~ann/.ssh/id_ed25519")
             agent.terminate()
 
 
