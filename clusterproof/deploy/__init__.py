@@ -1,16 +1,20 @@
 """Drives the Pulumi project in the current folder, through the Automation API."""
 
 import shutil
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clusterproof.errors import CouldNotCheck, require_extra
+from clusterproof.stacks.config.stackfile import read_stack
 
 if TYPE_CHECKING:
     from clusterproof.deploy.stack import Deployment
 
 
 def open_deployment(name: str, *, create: bool = False) -> "Deployment":
-    require_extra("kubernetes", "pulumi")
+    if not find_spec("pulumi"):  # each target has an extra of its own name
+        require_extra(read_stack(name, Path.cwd()).config.target, "pulumi")
     if not shutil.which("pulumi"):
         raise CouldNotCheck("pulumi is not on PATH: install it from https://www.pulumi.com/docs/install/")
     from clusterproof.deploy.stack import Deployment

@@ -12,6 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from clusterproof.cli.commands import up
+from clusterproof.deploy import open_deployment
 from clusterproof.errors import ClusterproofError
 from tests.pulumi_engine import script
 from tests.support import COMMAND, ROOT, clusterproof, report_of, statuses
@@ -60,6 +61,13 @@ def test_up_stops_at_a_failed_plan_before_it_looks_for_pulumi(bare):
 def test_what_is_missing_is_named(bare, arguments, code, words):
     result = clusterproof(*arguments, **bare)
     assert (result.returncode, words in result.stderr) == (code, True), result.stderr
+
+
+def test_the_extra_that_is_asked_for_is_the_stacks_own(bare, monkeypatch):
+    monkeypatch.chdir(bare["cwd"])
+    monkeypatch.setitem(sys.modules, "pulumi", None)
+    with pytest.raises(ClusterproofError, match=r"pip install '\.\[aks\]'"):
+        open_deployment("dev")
 
 
 def test_pulumis_refusal_gets_a_way_out_and_its_output_is_not_repeated(bare):
