@@ -15,6 +15,11 @@ CLIENTS = NODES[1:]
 def cluster():
     with lab("--vm", "--slots", "1", "--debian", "12,13"):
         on("node1", "echo '/srv 192.0.2.1(ro,no_subtree_check)' > /etc/exports")
+        # By default, each restart of the server would cost 90 seconds.
+        on(
+            "node1",
+            "mkdir /etc/nfs.conf.d; printf '[nfsd]\\ngrace-time=30\\nlease-time=30\\n' > /etc/nfs.conf.d/a.conf",
+        )
         on("node2", "echo 'tmpfs /mnt tmpfs size=1m 0 0' >> /etc/fstab")
         playbook()
         yield
