@@ -161,7 +161,7 @@ def test_site_yml_takes_the_sites_own_mpi_and_package_index(machinefile, tmp_pat
         wheel = Path(shutil.copy(next(images.wheels("12").glob(f"{package}-*")), folder)).name
         (folder / "index.html").write_text(f'<!DOCTYPE html><a href="{wheel}">{wheel}</a>')
     for node in NODES[:2]:
-        on(node, "rm /etc/pip.conf")
+        on(node, "rm -f /etc/pip.conf /var/nfs/machinefile")  # the MPI user may not replace root's
     own = {"mpi_runtime_mpi_prefix": PREFIX, "mpi_runtime_index_url": "file:///var/nfs/index"}
     inventory = inventory_with(tmp_path, NODES[:2], mpi_slots=1, mpi_runtime_tensorflow=False, **own)
     report = report_of("up", "-i", inventory, "--quick")
