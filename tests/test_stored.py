@@ -1,0 +1,25 @@
+"""Each format as a release wrote it. The files in stored/ never change: a new format gets files of its own."""
+
+import json
+
+from clusterproof.programs.checkpoints import Checkpoints
+from clusterproof.report.baseline import compare, read_report
+from clusterproof.report.html import to_html
+from tests.support import ROOT
+
+STORED = ROOT / "tests/stored"
+
+
+def test_a_report_of_format_1_opens_whole_and_serves_as_a_baseline():
+    stored = json.loads((STORED / "report-1.json").read_text())
+    report = read_report(STORED / "report-1.json")
+    again = json.loads(report.to_json())
+    assert {key: again[key] for key in stored} == stored
+    assert compare(report, report).checks[-1].metrics["compared"] > 0
+    assert "96.7% held-out accuracy" in to_html(report)
+
+
+def test_a_checkpoint_of_format_1_is_restored(tmp_path):
+    found = Checkpoints(str(STORED / "checkpoints-1")).restore(tmp_path)
+    assert (found.step, found.metadata) == (700, {"note": "stored by 0.1.0"})
+    assert (tmp_path / "state/weights.txt").read_text() == "0.25 0.5\n"
