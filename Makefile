@@ -50,12 +50,10 @@ test-stacks: install
 test-faults: install
 	$(BIN)/python -m pytest -m faults
 
-# The pip of Debian 12 searches without end for versions of the cloud SDKs that agree, so a newer one comes first.
 .venv/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
 	@echo "Installing clusterproof, Ansible and paramiko into .venv"
 	@$(PYTHON) scripts/make_venv.py .venv
-	@$(PIP) --upgrade pip
 	@$(PIP) --editable .
 	@touch $@
 
