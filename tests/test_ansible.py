@@ -15,7 +15,7 @@ RUN = "import sys; from clusterproof import ansible; ansible.run(lambda event: N
 def test_a_playbook_ends_with_the_process_that_runs_it(tmp_path, monkeypatch, ending):
     note, playbook = tmp_path / "sockets", tmp_path / "playbook.json"
     task = {"shell": f"echo $ANSIBLE_SSH_CONTROL_PATH_DIR > '{note}'; sleep 600"}
-    task["vars"] = {"ansible_python_interpreter": sys.executable}
+    task["vars"] = {"ansible_python_interpreter": sys.executable, "ansible_remote_tmp": str(tmp_path)}
     playbook.write_text(json.dumps([{"hosts": "all", "connection": "local", "gather_facts": False, "tasks": [task]}]))
     monkeypatch.setenv("STARTED_BY", str(tmp_path))
     with subprocess.Popen([sys.executable, "-c", RUN, playbook, "-i", "here,"], stderr=subprocess.DEVNULL) as process:
