@@ -32,8 +32,10 @@ class Options:
     cluster_id: str | None = None
 
     def relative_paths(self) -> dict[str, str]:
-        paths = {"data": self.data, "checkpoint_dir": self.checkpoint_dir, "script": self.script}
-        return {option: path for option, path in paths.items() if path and not re.match(r"/|\w+:", path)}
+        stores = {"data": self.data, "checkpoint_dir": self.checkpoint_dir}  # these may be URLs
+        paths = {option: path for option, path in stores.items() if not re.match(r"\w+:", path or "")}
+        paths["script"] = self.script
+        return {option: path for option, path in paths.items() if path and not path.startswith("/")}
 
     def with_full_paths(self) -> Self:
         """Workers have working directories of their own, so a relative path is taken from here."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from clusterproof.data.connection import connect
+from clusterproof.data.locations import refuse_credentials
 from clusterproof.engine import Check, Outcome, Target
 from clusterproof.errors import require_extra
 from clusterproof.options import Options
@@ -25,6 +26,7 @@ def from_profile(name: str, options: Options) -> Target:
 
 
 def from_stack(outputs: dict[str, Any], options: Options) -> Target:
+    refuse_credentials(outputs.get("s3Source") or "")
     own_volume = not options.data and not outputs.get("s3Source")
     options = replace(
         options,

@@ -122,10 +122,11 @@ def test_data_that_is_absent_or_lacks_a_feature(tmp_path):
     assert named(report_of(*flags, cwd=tmp_path)) == [("tfrecord-schema-mismatch", ["localhost"])]
 
 
-def test_a_relative_path_means_nothing_on_other_hosts(tmp_path):
+@pytest.mark.parametrize(("flag", "path"), [("--checkpoint-dir", "saved"), ("--script", "node1:job.py")])
+def test_a_relative_path_means_nothing_on_other_hosts(tmp_path, flag, path):
     (tmp_path / "machinefile").write_text("elsewhere.invalid\n")
-    result = clusterproof("validate", "-f", tmp_path / "machinefile", "--checkpoint-dir", "saved")
-    assert (result.returncode, "--checkpoint-dir saved is not an absolute path" in result.stderr) == (2, True)
+    result = clusterproof("validate", "-f", tmp_path / "machinefile", flag, path)
+    assert (result.returncode, f"{flag} {path} is not an absolute path" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
