@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> None:
     if settings.checkpoint_every < 1:
         parser.error("--checkpoint-every must be at least 1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    if platform.machine() == "x86_64":  # TensorFlow leaves oneDNN off on older processors, where it is 3 times faster
+    if platform.machine() == "x86_64":  # on some processors TensorFlow leaves oneDNN off, and trains far more slowly
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
     from .loop import train  # loads TensorFlow, which reads the variables above

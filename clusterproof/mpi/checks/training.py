@@ -19,10 +19,10 @@ _DATA_CAUSES = ("tfrecord-schema-mismatch", "tfrecord-unreadable")
 @rule(*_DATA_CAUSES)
 def data_was_usable(job: Job) -> Iterator[Finding]:
     """The first rank to fail ends the job, so the hosts that got as far as saying so may be only some of them."""
-    for raised in of_kind("exception", job.records)[:1]:
-        for finding in [one for one in explain([raised["error"]]) if one.cause in _DATA_CAUSES][:1]:
-            found = raised["error"].splitlines()[0][:300]
-            yield finding.model_copy(update={"hosts": [raised["host"]], "found": found, "evidence": []})
+    raised = next(iter(of_kind("exception", job.records)), None)
+    if raised and (known := [one for one in explain([raised["error"]]) if one.cause in _DATA_CAUSES]):
+        found = raised["error"].splitlines()[0][:300]
+        yield known[0].model_copy(update={"hosts": [raised["host"]], "found": found, "evidence": []})
 
 
 def check(cluster: Cluster) -> Outcome:
