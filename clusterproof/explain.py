@@ -13,14 +13,16 @@ from typing import cast
 
 from clusterproof.causes import Cause, catalogue
 from clusterproof.errors import BadInput
+from clusterproof.programs.redaction import redact
 from clusterproof.report.model import Finding
-from clusterproof.report.text import listing, printable
+from clusterproof.report.text import listing, printable, safe
 from clusterproof.rules import excerpt
 from clusterproof.textfile import detect_encoding
 
 BLOCK = 1 << 20
 CONTEXT = 400  # characters kept on each side of a match in a long line
 MOST_LINES = 3
+ENDING = 4000  # characters at a log's end that are shown when nothing in it is known
 
 
 @dataclass
@@ -71,7 +73,8 @@ def suspects(log: Iterable[str]) -> list[Suspect]:
                     continue
                 for position, line in _lines_with(signature.text.encode(), folded, text):
                     if signature.pattern is None or signature.pattern.search(line):
-                        suspect.matches[index] = (signature.weight, first_line + text.count("\n", 0, position), line)
+                        number = first_line + text.count("\n", 0, position)
+                        suspect.matches[index] = (signature.weight, number, redact(line))
                         break
         first_line += text.count("\n")
     found = [suspect for suspect in candidates if suspect.matches]
@@ -112,7 +115,7 @@ def explain_file(name: str) -> list[Finding]:
     def remembering(pieces: Iterable[str]) -> Iterator[str]:
         nonlocal ending
         for piece in pieces:
-            ending = (ending + piece[-4000:])[-4000:] if piece.strip() else ending
+            ending = (ending + piece[-2 * ENDING :])[-2 * ENDING :] if piece.strip() else ending
             yield piece
 
     try:
@@ -133,7 +136,7 @@ def explain_file(name: str) -> list[Finding]:
             found=f"No line of this log points to a known cause.{remark}",
             expected="the first error of the job, which may be in another rank's or pod's output",
             fix="Measure the cluster itself, with the Recheck command.",
-            evidence=excerpt(printable(ending), 6),
+            evidence=excerpt(safe(ending)[-ENDING:], 6),
             recheck="clusterproof validate TARGET",
         )
     ]
@@ -144,5 +147,8 @@ def _lines_with(needle: bytes, folded: bytes, text: str) -> Iterator[tuple[int, 
     while position >= 0:
         before = text[max(0, position - CONTEXT) : position].rpartition("\n")[2]
         after = text[position : position + CONTEXT].partition("\n")[0]
-        yield position, (before + after).strip()
+        # A word that was cut may be the part of a secret by which it is recognised.
+        start = before.partition(" ")[2] if len(before) == CONTEXT else before
+        end = (after.rpartition(" ")[0] or after[: len(needle)]) if len(after) == CONTEXT else after
+        yield position, (start + end).strip()
         position = folded.find(needle, position + max(len(after), len(needle)))

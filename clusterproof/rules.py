@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from clusterproof.report.model import Finding
+from clusterproof.report.text import safe
 
 Rule = Callable[..., Iterable[Finding]]
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -28,6 +29,7 @@ def unknown(found: str, expected: str, hosts: Iterable[str] = (), evidence: Iter
 
 
 def excerpt(output: str, most: int = 12) -> list[str]:
-    """The first and last distinct lines of a program's output, as evidence."""
-    lines = list(dict.fromkeys(line.rstrip()[:300] for line in output.splitlines() if line.strip(" =-\t")))
+    """The first and last distinct lines of a program's output, as evidence. Secrets go before a line is cut."""
+    whole = safe(output).splitlines()
+    lines = list(dict.fromkeys(line.rstrip()[:300] for line in whole if line.strip(" =-\t")))
     return lines if len(lines) <= most else [*lines[: most // 2], "...", *lines[-(most // 2) :]]

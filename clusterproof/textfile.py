@@ -2,6 +2,8 @@
 
 import codecs
 import os
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 from clusterproof.errors import BadInput, CouldNotCheck
@@ -42,7 +44,7 @@ def read_text(path: Path) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace `path` in one step, so that a full disk or a kill leaves the old file whole."""
+    """Replace `path` in one step, so that a full disk or a kill leaves the old file whole. Its mode and owner stay."""
     try:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             path.write_text(text, encoding="utf-8")
@@ -51,7 +53,14 @@ def write_text(path: Path, text: str) -> None:
         final.parent.mkdir(parents=True, exist_ok=True)
         partial = final.with_name(f".{final.name}.{os.getpid()}")
         try:
+            earlier = final.stat() if final.exists() else None
+            partial.touch(0o600 if earlier else 0o666)
             partial.write_text(text, encoding="utf-8")
+            if earlier:
+                with suppress(PermissionError):  # only root may give a file away
+                    os.chown(partial, -1, earlier.st_gid)
+                    os.chown(partial, earlier.st_uid, -1)
+                partial.chmod(stat.S_IMODE(earlier.st_mode))
             partial.replace(final)
         finally:
             partial.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ import sys
 import traceback
 
 from . import emit, workspace
+from .redaction import redact
 
 
 def main() -> None:
@@ -16,8 +17,9 @@ def main() -> None:
     try:
         importlib.import_module(f".{name}", __package__).main(arguments)
     except Exception as error:
-        emit("exception", error=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
-        traceback.print_exc()
+        trace = redact(traceback.format_exc())
+        emit("exception", error=redact(f"{type(error).__name__}: {error}"), traceback=trace)
+        print(trace, file=sys.stderr)
         sys.stdout.flush()
         sys.stderr.flush()
         # A normal exit would wait in MPI_Finalize, or in TensorFlow's shutdown, for peers that wait for us.

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+from .redaction import redact
+
 BLOCK = 1 << 16
 DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "abfss": "adlfs", "abfs": "adlfs"}
 
@@ -179,12 +181,5 @@ def failure(error: BaseException) -> dict[str, Any]:
             found.update(service="azure", status=getattr(link, "status_code", None), code=getattr(code, "value", code))
             break
         link = link and (link.__cause__ or link.__context__)
-    found["message"] = without_secrets(found["message"])[:400]
+    found["message"] = redact(found["message"])[:400]
     return found
-
-
-def without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and re.search("SECRET|TOKEN|PASSWORD|_KEY|CONNECTION_STRING", name):
-            text = text.replace(value, "[hidden]")
-    return re.sub(r"(?i)\b(sig|signature|accountkey|x-amz-security-token)=[^&;\s'\"]+", r"\1=[hidden]", text)

@@ -43,11 +43,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a host's output may not fit the terminal's encoding
     try:
         app(prog_name="clusterproof")
-    except ClusterproofError as error:
-        from clusterproof.report.text import printable
+    except (ClusterproofError, OSError) as raised:  # an OSError is a full disk, or a file that is out of reach
+        from clusterproof.report.text import safe
 
-        print(printable(f"error: {error}\n{error.hint}".rstrip()), file=sys.stderr)
+        error = raised if isinstance(raised, ClusterproofError) else CouldNotCheck(str(raised))
+        print(safe(f"error: {error}\n{error.hint}".rstrip()), file=sys.stderr)
         sys.exit(error.exit_code)
-    except OSError as error:  # a full disk, or a file that is out of reach
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(CouldNotCheck.exit_code)

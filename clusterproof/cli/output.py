@@ -1,6 +1,8 @@
 """Where a command's results go: the terminal, files, or standard output alone."""
 
+import os
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,14 +22,19 @@ class Output:
     json: str | None = None
     junit: str | None = None
     html: str | None = None
+    inputs: Iterable[str | Path | None] = ()  # the files and folders that the command reads
 
     def __post_init__(self) -> None:
+        """Refuse a bad path now, not after a long run."""
         paths = [path for path in (self.json, self.junit, self.html) if path is not None]
-        if len(set(paths)) < len(paths):
+        if len({path if path == "-" else Path(path).resolve() for path in paths}) < len(paths):
             raise BadInput("two of --json, --junit and --html name the same place", "Give each a path of its own.")
-        for path in paths:  # found now, not after a long run
+        sources = [Path(source) for source in self.inputs if source and os.path.exists(source)]  # noqa: PTH110 (never raises)
+        for path in (path for path in paths if path != "-"):
             if Path(path).is_dir():
                 raise BadInput(f"{path or '.'} is a folder", "Give the path of a file to write.")
+            if any(_is_part_of(Path(path), source) for source in sources):
+                raise BadInput(f"{path} is an input of this command", "Nothing was written. Give another path.")
 
     @cached_property
     def terminal(self) -> Terminal:
@@ -50,6 +57,18 @@ class Output:
 
             write(self.html, to_html(report))
         raise typer.Exit(report.exit_code)
+
+
+def _is_part_of(output: Path, source: Path) -> bool:
+    """Whether writing `output` would replace `source`, by any name, or a file in it other than an earlier report."""
+    if not output.is_file():
+        return False
+    if not source.is_dir():
+        return output.samefile(source)
+    with output.open("rb") as file:
+        is_report = file.read(12) == b'{\n  "schema"'
+    places = [output.resolve(), output.absolute().parent.resolve()]
+    return any(place.is_relative_to(source.resolve()) for place in places) and not is_report
 
 
 def write(path: str, document: str) -> None:

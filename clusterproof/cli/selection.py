@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from clusterproof.data.locations import refuse_credentials
@@ -25,6 +26,29 @@ class Selection:
             if value != option.default:
                 words += [_flag(option.name)] + ([] if value is True else [str(value)])
         return shlex.join(words)
+
+    def inputs(self, options: Options) -> list[str | Path | None]:
+        """The files and folders on this machine that may describe the target or the work."""
+        found: list[str | Path | None] = [options.ssh_config, options.script, options.data]
+        if self.kind == "stack":
+            from clusterproof.stacks.config.stackfile import stack_inputs
+
+            return [*found, *stack_inputs(Path.cwd())]
+        if self.kind == "databricks":
+            from clusterproof.data.connection import profiles_file
+
+            return [*found, profiles_file()]
+        if self.kind == "kubeconfig":
+            return [*found, self.value]
+        if self.kind == "lab":
+            from clusterproof.lab.layout import INVENTORY, SSH_CONFIG
+
+            return [*found, INVENTORY, SSH_CONFIG]
+        if self.kind in ("inventory", "machinefile"):
+            from clusterproof.hosts import files_of
+
+            return [*found, *files_of(Path(self.value)), Path.home() / ".ssh"]
+        return found
 
     def open(self, options: Options) -> Target:
         for location in filter(None, [options.data, options.checkpoint_dir]):

@@ -36,11 +36,11 @@ def connect(*, profile: str = "", host: str = "", resource_id: str = "", patienc
             disable_experimental_files_api_client=True,
         )
     except ConfigError as error:  # its text may quote a line that holds a token
-        raise BadInput(f"{_profiles_file()} is not a valid INI file ({type(error).__name__})", "Mend it.") from None
+        raise BadInput(f"{profiles_file()} is not a valid INI file ({type(error).__name__})", "Mend it.") from None
     except ValueError as error:
-        if profile and ("profile configured" in str(error) or not os.path.exists(_profiles_file())):  # noqa: PTH110
+        if profile and ("profile configured" in str(error) or not os.path.exists(profiles_file())):  # noqa: PTH110
             hint = f"Create it with `databricks auth login --profile {profile}`."
-            raise BadInput(f"{_profiles_file()} has no profile {profile}", hint) from None
+            raise BadInput(f"{profiles_file()} has no profile {profile}", hint) from None
         raise CouldNotCheck(f"cannot log in to Databricks: {error}", _LOG_IN) from None
     return WorkspaceClient(config=config)
 
@@ -57,5 +57,5 @@ def asking(what: str) -> Iterator[None]:
         raise CouldNotCheck(f"Databricks did not {what}: {reason}.", _LOG_IN) from error
 
 
-def _profiles_file() -> str:
+def profiles_file() -> str:
     return os.path.expanduser(os.environ.get("DATABRICKS_CONFIG_FILE") or "~/.databrickscfg")  # noqa: PTH111

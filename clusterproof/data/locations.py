@@ -13,7 +13,8 @@ _FORMS = "Give a folder, /Volumes/CATALOG/SCHEMA/VOLUME/..., s3://BUCKET/... or 
 
 def refuse_credentials(location: str) -> None:
     """A path is repeated in reports and logs, so it must hold no secret."""
-    if re.match(r"\w+://([^/]*:[^/]*@|.*\?)", location):
+    # A secret key may hold slashes. Before an @, abfss:// has its container, but s3:// has nothing of its own.
+    if re.search(r"(?i)\w:/+([^/]*(:|%3A).*@|.*\?)|s3[an]?:/+[^/]*[:@]", location):
         hint = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AZURE_STORAGE_SAS_TOKEN, instead."
         raise BadInput("a storage URL may hold neither a password nor a query", hint)
 

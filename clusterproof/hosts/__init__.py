@@ -14,3 +14,8 @@ def read_hosts(path: Path) -> HostList:
         return read_inventory(path, any_group=True)
     raw = read_bytes(path)
     return read_inventory(path, any_group=True) if looks_like_inventory(raw) else parse_machinefile(raw, str(path))
+
+
+def files_of(path: Path) -> list[Path]:
+    """A host list, and the folders beside it from which Ansible takes variables."""
+    return [path, path.parent / "group_vars", path.parent / "host_vars"]

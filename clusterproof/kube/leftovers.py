@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 
 from clusterproof.errors import CouldNotCheck
-from clusterproof.report.text import printable
+from clusterproof.report.text import safe
 
 
 class Leftovers:
@@ -28,7 +28,7 @@ class Leftovers:
                 try:
                     remove()
                 except (CouldNotCheck, OSError) as error:
-                    print(printable(f"warning: {what} may be left: {error}"), file=sys.stderr)
+                    print(safe(f"warning: {what} may be left: {error}"), file=sys.stderr)
 
     def close(self) -> None:
         with self._lock:

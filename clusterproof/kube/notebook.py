@@ -8,7 +8,8 @@ from clusterproof.bundle import Record, of_kind
 from clusterproof.errors import CouldNotCheck
 from clusterproof.kube import objects
 from clusterproof.kube.cluster import POLL_SECONDS, Cluster
-from clusterproof.kube.objects import Object, name, quoted
+from clusterproof.kube.objects import Object, name
+from clusterproof.rules import excerpt
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def find_server(cluster: Cluster, notebook: Notebook, *, measure: bool = False) 
         emitted, output = cluster.run_in(notebook.pod, notebook.container["name"], *program)
         rest = objects.without_records(output)  # one holds the token
         if not of_kind("done", emitted):
-            reason = " ".join(quoted(rest)[-2:]) or "it gave no answer"
+            reason = " ".join(excerpt(rest)[-2:]) or "it gave no answer"
             raise CouldNotCheck(f"cannot run {cluster.python} in pod {name(notebook.pod)}: {reason}.")
         for found in of_kind("server", emitted):
             surroundings = next(iter(of_kind("surroundings", emitted)), {})

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from clusterproof.programs import MARKER
-from clusterproof.rules import excerpt
 
 Object = dict[str, Any]
 
 GPU = "nvidia.com/gpu"
-_SECRETS = re.compile(r"(?i)(token[=:] ?|password[=:] ?|://[^/\s:@]+:(?=[^/\s@]+@))[^\s&'\"@]+")
 
 
 @dataclass
@@ -127,8 +125,3 @@ def failed_container(pod: Object) -> Object:
 
 def without_records(output: str) -> str:
     return "\n".join(line for line in output.splitlines() if MARKER not in line)
-
-
-def quoted(output: str, most: int = 8) -> list[str]:
-    """Evidence from output that may hold a token, as Jupyter's log does."""
-    return excerpt(_SECRETS.sub(r"\1...", output), most)

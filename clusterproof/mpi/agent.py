@@ -19,6 +19,7 @@ from clusterproof.bundle import bundle
 from clusterproof.engine import in_background
 from clusterproof.hosts.model import Host
 from clusterproof.mpi.ssh import Login
+from clusterproof.programs.redaction import redact
 
 HEARTBEAT_SECONDS = 10
 # It skips to our line, because sudo may or may not have taken the password before it.
@@ -125,7 +126,7 @@ class Agent:
                 if line.startswith(programs.MARKER):
                     self._settle(json.loads(line.removeprefix(programs.MARKER)))
                 elif line:
-                    self._chatter.append(line[:300])
+                    self._chatter.append(redact(line, [self.host.password, self.host.sudo_password])[:300])
         finally:
             self._gone.set()
             self._fail_pending()

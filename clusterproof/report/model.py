@@ -1,8 +1,10 @@
 """The report format. Its keys are a promise: add to them, never rename or remove one."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from clusterproof.programs.redaction import redact
 
 Status = Literal["pass", "warn", "fail", "skip", "error"]
 Severity = Literal["fail", "warn"]
@@ -44,6 +46,18 @@ class Report(BaseModel):
     checks: list[CheckResult] = []
     findings: list[Finding] = []
 
+    @model_validator(mode="after")
+    def _hide_secrets(self) -> Self:
+        """Every format is made from a Report, so none can show a secret."""
+        self.target = _redacted(self.target)
+        for check in self.checks:
+            check.summary, check.metrics = redact(check.summary), _redacted(check.metrics)
+        for finding in self.findings:
+            finding.evidence = list(map(redact, finding.evidence))
+            for name in ("found", "expected", "fix", "recheck"):
+                setattr(finding, name, redact(getattr(finding, name)))
+        return self
+
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
@@ -53,3 +67,7 @@ class Report(BaseModel):
 
     def to_json(self) -> str:
         return self.model_dump_json(by_alias=True, indent=2) + "\n"
+
+
+def _redacted(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: redact(value) if isinstance(value, str) else value for key, value in values.items()}

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from clusterproof.report.model import CheckResult, Finding, Report
-from clusterproof.report.text import counted, headline, listing, printable, rows
+from clusterproof.report.text import counted, headline, listing, printable, rows, safe
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim", "error": "magenta"}
 _VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold magenta"}
@@ -23,7 +23,7 @@ class Terminal:
 
     @staticmethod
     def plain(text: str, style: str = "") -> Text:
-        return Text(printable(text), style=style)
+        return Text(safe(text), style=style)
 
     def say(self, text: str, style: str = "") -> None:
         self.console.print(self.plain(text, style))
@@ -36,7 +36,7 @@ class Terminal:
     def finished(self, result: CheckResult) -> None:
         status = (f"{result.status.upper():<6}", _STYLES[result.status])
         seconds = (f"{result.seconds:5.1f}s  ", "dim")
-        self.console.print(Text.assemble(status, f"{result.id:<22}", seconds, printable(result.summary)))
+        self.console.print(Text.assemble(status, f"{result.id:<22}", seconds, safe(result.summary)))
 
     def finding(self, finding: Finding) -> None:
         heading = (f"\n{finding.severity.upper()} {finding.cause}", _STYLES[finding.severity])

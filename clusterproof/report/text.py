@@ -2,6 +2,7 @@
 
 import re
 
+from clusterproof.programs.redaction import redact
 from clusterproof.report.model import Finding, Report
 
 _ESCAPES_AND_CONTROLS = re.compile(
@@ -15,6 +16,11 @@ def printable(text: str) -> str:
     return _ESCAPES_AND_CONTROLS.sub("", text)
 
 
+def safe(text: str) -> str:
+    """`text` as it may be shown: printable, and with its secrets hidden."""
+    return redact(printable(text))
+
+
 def rows(finding: Finding) -> list[tuple[str, str]]:
     labelled = {
         "Found": finding.found,
@@ -23,7 +29,7 @@ def rows(finding: Finding) -> list[tuple[str, str]]:
         "Fix": finding.fix,
         "Recheck": finding.recheck,
     }
-    return [(label, printable(text)) for label, text in labelled.items() if text]
+    return [(label, safe(text)) for label, text in labelled.items() if text]
 
 
 def listing(names: list[str], most: int = 6) -> str:

@@ -19,7 +19,7 @@ from databricks.sdk.service.workspace import ImportFormat
 from clusterproof.bundle import Record
 from clusterproof.data.connection import asking
 from clusterproof.errors import BadInput, CouldNotCheck
-from clusterproof.report.text import listing, printable
+from clusterproof.report.text import listing, safe
 from clusterproof.spark.job import job_script
 from clusterproof.spark.runner import Reply
 
@@ -160,7 +160,7 @@ class Workspace:
                     undo()
                 except (OSError, ValueError) as error:
                     reason = str(error).partition("\n")[0]
-                    print(printable(f"warning: could not clean up ({reason}). Run: {command}"), file=sys.stderr)
+                    print(safe(f"warning: could not clean up ({reason}). Run: {command}"), file=sys.stderr)
 
 
 def result_of(run: Record) -> str:

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ..redaction import redact
 from ..workspace import identity
 from . import tools
 
@@ -58,7 +59,7 @@ def run(
             if seen != latest:
                 heard, seen = time.monotonic(), latest
         # Read before a hung job is ended, since what the launcher says to that is only noise.
-        result = {"code": process.poll(), "output": _both_ends(log), "marks": _calling_back(folder)}
+        result = {"code": process.poll(), "output": redact(_both_ends(log)), "marks": _calling_back(folder)}
         sweep(folder, ranks_only=True)
     return result
 

@@ -9,7 +9,7 @@ import time
 from functools import partial
 from typing import Any
 
-from .. import MARKER, emit
+from .. import MARKER, emit, redaction
 from . import task
 
 SETTLED_SECONDS = 3  # executors register one by one; a count that has held this long is taken as the whole
@@ -28,7 +28,8 @@ def drive(arguments: list[str], bundle: bytes) -> None:
     from pyspark import cloudpickle
     from pyspark.sql import SparkSession
 
-    cloudpickle.register_pickle_by_value(task)  # so that nothing has to be installed on the executors
+    for module in (task, redaction):  # so that nothing has to be installed on the executors
+        cloudpickle.register_pickle_by_value(module)
     # Never stopped here: on Databricks the context belongs to the cluster.
     context = SparkSession.builder.appName("clusterproof").getOrCreate().sparkContext
     if settings.mode == "train":

@@ -1,7 +1,7 @@
 """One barrier task: runs a plan's commands in step with the other tasks, each in a fresh process.
 
 A strategy must be a process's first use of TensorFlow, and Spark reuses its Python workers. This module travels to
-the executors by value, so its functions use only the standard library and pyspark.
+the executors by value, so its functions use only the standard library, pyspark and `redaction`.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from .. import MARKER
+from ..redaction import redact
 
 POLL_SECONDS = 3
 CLEAN_UP_SECONDS = 30
@@ -134,15 +135,12 @@ def _clean_up(folder: Path, command: list[str], environment: dict[str, str]) -> 
 def _results(log: Path) -> tuple[list[dict[str, Any]], str]:
     """A child's records, with only the last of its progress, and the end of whatever else it printed."""
     text = log.read_text(errors="replace")
-    for name, value in os.environ.items():
-        if len(value) >= 8 and any(word in name for word in ("SECRET", "TOKEN", "PASSWORD", "_KEY", "CONNECTION_STR")):
-            text = text.replace(value, "[hidden]")
     records, progress, other = [], [], []
     for line in text.splitlines():
         try:
             record = json.loads(line.partition(MARKER)[2])
         except ValueError:
-            other.append(line[:1000])
+            other.append(redact(line)[:1000])
             continue
         if record["kind"] == "progress":
             progress = [record]

@@ -1,7 +1,9 @@
 """Reads a stack's config from its files as Pulumi would, for a machine that has no Pulumi."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,14 +54,40 @@ def project_path(start: Path) -> Path:
     raise BadInput(f"there is no Pulumi.yaml in {start} or above it", "Make a project with `clusterproof init`.")
 
 
+def stack_path(name: str, start: Path) -> Path:
+    """Where the config of stack `name` is kept."""
+    project_file = project_path(start)
+    folder = project_file.parent / str(_document(project_file).get("stackConfigDir", ""))
+    return folder / f"Pulumi.{name}{project_file.suffix}"
+
+
+def stack_inputs(start: Path) -> list[Path]:
+    """The project's file and program, its stacks' configs, and the kubeconfigs that those may use."""
+    project_file, every_stack = project_path(start), stack_path("*", start)
+    configs = list(every_stack.parent.glob(every_stack.name))
+    kubeconfigs = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    for config in configs:
+        with suppress(BadInput):  # a mistake in the stack that was asked for is reported when it is read
+            settings = _section(_document(config), config, "")
+            kubeconfigs += [str(value) for key, value in settings.items() if key.endswith(":kubeconfig")]
+    named = [project_file.parent / Path(path).expanduser() for path in ["__main__.py", *kubeconfigs]]
+    return [project_file, *configs, *named]
+
+
+def encryption_settings(name: str, start: Path) -> str:
+    """The stack's salt or encrypted key, which Pulumi draws at random. Pulumi Cloud keeps none in the file."""
+    path = stack_path(name, start)
+    document = _document(path) if path.is_file() else {}
+    return str(document.get("encryptionsalt") or document.get("encryptedkey") or "")
+
+
 def read_stack(stack: str, start: Path) -> StackFile:
     project_file = project_path(start)
     project = _document(project_file)
     name, namespace = stack.rpartition("/")[2], str(project.get("name", ""))
-    folder = project_file.parent / str(project.get("stackConfigDir", ""))
-    path = folder / f"Pulumi.{name}{project_file.suffix}"
+    path = stack_path(name, start)
     if not path.is_file():
-        stacks = [file.stem.removeprefix("Pulumi.") for file in folder.glob(f"Pulumi.*{project_file.suffix}")]
+        stacks = [file.stem.removeprefix("Pulumi.") for file in path.parent.glob(f"Pulumi.*{project_file.suffix}")]
         hint = suggest(name, stacks) if stacks else "Copy one from examples/, or run `clusterproof init`."
         raise BadInput(f"stack {stack} has no config: {path} does not exist", hint)
     document = _document(path)

@@ -132,7 +132,7 @@ PODS = [
         containers_run,
         Scene(crashed(), log="http://me:pw@proxy/ http://a:8888/?token=f00d&x=1"),
         cause="unknown",
-        says="http://me:...@proxy/ http://a:8888/?token=...&x=1",
+        says="http://[hidden]@proxy/ http://a:8888/?token=[hidden]&x=1",
     ),
     Case("admitted", makes_its_pods, {"metadata": {"name": "d"}}, []),
     case(

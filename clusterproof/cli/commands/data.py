@@ -67,11 +67,12 @@ def verify(
     import shlex
 
     from clusterproof.cli.output import Output
+    from clusterproof.data.connection import profiles_file
     from clusterproof.data.locations import open_location
     from clusterproof.data.verify import DataTarget
     from clusterproof.engine import prove
 
-    output = Output(json)
+    output = Output(json, inputs=[path.removeprefix("file://"), profiles_file()])
     report = prove(DataTarget(open_location(path, databricks)), output.terminal)
     for finding in report.findings:
         profile = ["--databricks", databricks] if databricks else []

@@ -22,7 +22,7 @@ def explain(
     from clusterproof.explain import explain_file
     from clusterproof.report.model import Report
 
-    terminal, clock = Output(json).terminal, time.monotonic()
+    terminal, clock = Output(json, inputs=["/dev/stdin" if log == "-" else log]).terminal, time.monotonic()
     findings = explain_file(log)
     for finding in findings:
         terminal.finding(finding)

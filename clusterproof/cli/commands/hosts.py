@@ -14,10 +14,10 @@ def hosts(file: Annotated[Path, typer.Argument(metavar="FILE")], json: flags.Jso
     from json import dumps
 
     from clusterproof.cli.output import Output, write
-    from clusterproof.hosts import read_hosts
+    from clusterproof.hosts import files_of, read_hosts
     from clusterproof.report.text import counted
 
-    terminal = Output(json).terminal
+    terminal = Output(json, inputs=files_of(file)).terminal
     found = read_hosts(file)
     entries, lines = [], [f"{file}: {counted(len(found.hosts), 'host')}, read as {found.dialect}"]
     width = max(len(host.name) for host in found.hosts)

@@ -21,9 +21,10 @@ def plan(
     from clusterproof.cli.output import Output
     from clusterproof.cli.selection import select
     from clusterproof.engine import prove
+    from clusterproof.options import Options
 
-    output = Output(json, junit)
     selection = select(lab=lab, inventory=inventory, stack=stack)
+    output = Output(json, junit, inputs=selection.inputs(Options()))
     if selection.kind == "stack":
         from clusterproof.plan import plan_stack
 

@@ -33,8 +33,10 @@ def up(
     from clusterproof.errors import BadInput
     from clusterproof.options import Options
 
-    output = Output(json, junit, html)
     selection = select(lab=lab, inventory=inventory, stack=stack)
+    options = Options(quick=quick, patience=patience)
+    variable_files = [value[1:] for value in extra_vars or () if value.startswith("@")]
+    output = Output(json, junit, html, [*selection.inputs(options), *variable_files])
     extra = [word for value in extra_vars or () for word in ("-e", value)] + (["--limit", limit] if limit else [])
     if selection.kind != "stack":
         from clusterproof.mpi.provision import provision
@@ -45,7 +47,6 @@ def up(
         raise BadInput("--limit and -e are for Ansible", "Set a stack's keys with `pulumi config set`.")
     else:
         _update(selection.value, output, yes, patience)
-    options = Options(quick=quick, patience=patience)
     target, command = selection.open(options), selection.command(options)
     output.finish(prove(target, output.terminal, quick=quick, patience=patience, command=command))
 

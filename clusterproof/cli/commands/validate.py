@@ -59,7 +59,6 @@ def validate(
     from clusterproof.options import Options
     from clusterproof.report.baseline import compare, read_report
 
-    output = Output(json, junit, html)
     selection = select(
         local=local,
         lab=lab,
@@ -90,6 +89,7 @@ def validate(
         image=image,
         cluster_id=cluster_id,
     )
+    output = Output(json, junit, html, [*selection.inputs(options), baseline])
     if fix and not (lab or inventory or machinefile):
         raise BadInput("--fix repairs hosts over SSH, so it needs --lab, -i or -f", "Follow each finding's Fix line.")
     earlier = read_report(baseline) if baseline else None

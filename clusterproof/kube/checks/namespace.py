@@ -9,13 +9,13 @@ from clusterproof.kube import objects
 from clusterproof.kube.cluster import POLL_SECONDS, Cluster
 from clusterproof.kube.job import LABEL
 from clusterproof.kube.notebook import find_notebook
-from clusterproof.kube.objects import Object, Scene, name, quoted
+from clusterproof.kube.objects import Object, Scene, name
 from clusterproof.kube.proof import Proof
 from clusterproof.kube.rules.pods import diagnose, is_between_pods, makes_its_pods, merged
 from clusterproof.kube.rules.tensorflow import workers_meet
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted
-from clusterproof.rules import unknown
+from clusterproof.rules import excerpt, unknown
 
 # A Job's failed pods can be many, and alike.
 MOST_PAST_FAILURES = 5
@@ -91,7 +91,7 @@ def workers_can_meet(proof: Proof) -> Outcome:
     for (pod, _), answer in zip(workers, asked, strict=True):
         emitted, output = answer.result()
         if not emitted or of_kind("exception", emitted):
-            raise CouldNotCheck(f"cannot probe pod {name(pod)}: {' '.join(quoted(output)[-1:])}.")
+            raise CouldNotCheck(f"cannot probe pod {name(pod)}: {' '.join(excerpt(output)[-1:])}.")
         seen += [record | {"pod": name(pod)} for record in of_kind("peers", emitted)]
     teams = _teams(seen)
     findings = merged(finding for team in teams for finding in workers_meet(team))

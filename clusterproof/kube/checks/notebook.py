@@ -12,14 +12,14 @@ from clusterproof.kube.api import Refused
 from clusterproof.kube.cluster import POLL_SECONDS
 from clusterproof.kube.jupyter import Jupyter
 from clusterproof.kube.notebook import Notebook, find_server
-from clusterproof.kube.objects import name, quoted
+from clusterproof.kube.objects import name
 from clusterproof.kube.proof import Proof
 from clusterproof.kube.routes import Route, exposed
 from clusterproof.kube.rules.notebook import Visit, can_save, has_memory, has_shared_memory, is_served, runs_a_cell
 from clusterproof.kube.rules.pods import diagnose, merged
 from clusterproof.report.model import Finding
 from clusterproof.report.text import listing
-from clusterproof.rules import unknown
+from clusterproof.rules import excerpt, unknown
 
 # Proxies learn of a new pod a little after it is ready.
 ROUTE_SECONDS = 10
@@ -36,7 +36,7 @@ def is_fit(proof: Proof) -> Outcome:
             raise
         return proof.failed("the notebook stopped", crash)
     if not proof.server:
-        log = quoted(proof.cluster.api.log(pod, notebook.container["name"], 8))
+        log = excerpt(proof.cluster.api.log(pod, notebook.container["name"], 8))
         silent = unknown(f"no Jupyter listens in pod {name(pod)}", "a running server", objects.hosts(pod), log)
         return proof.failed("no server", _crash(proof, notebook) or [silent])
     seen = proof.server.surroundings

@@ -10,13 +10,13 @@ from clusterproof.errors import BadInput, CouldNotCheck
 from clusterproof.kube import objects
 from clusterproof.kube.cluster import POLL_SECONDS
 from clusterproof.kube.job import Job
-from clusterproof.kube.objects import Object, name, quoted
+from clusterproof.kube.objects import Object, name
 from clusterproof.kube.proof import Proof
 from clusterproof.kube.rules.pods import LONGEST_WAIT
 from clusterproof.kube.rules.tensorflow import convolves, workers_meet
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
-from clusterproof.rules import unknown
+from clusterproof.rules import excerpt, unknown
 
 WORKERS = 2
 TRAINING_SECONDS = 3600
@@ -62,7 +62,7 @@ def convolution_runs(proof: Proof) -> Outcome:
         metrics = {key: seen[key] for key in ("tensorflow", "device", "gpus", "relative_error")}
         return Outcome(summary, list(convolves(seen, pod, proof.gpus)), metrics)
     error = next((one["error"] for one in of_kind("exception", emitted)), "it gave no result")
-    finding = unknown(f"the convolution failed: {error[:300]}", "a result", objects.hosts(pod), quoted(output))
+    finding = unknown(f"the convolution failed: {error[:300]}", "a result", objects.hosts(pod), excerpt(output))
     return Outcome("no result", [finding])
 
 
@@ -135,7 +135,7 @@ def _follow(job: Job) -> tuple[list[Record], list[Finding]]:
             last, heard = output, now
         elif now - heard > SILENCE_SECONDS * patience:
             found = f"the workers have printed nothing for {now - heard:.0f} s"
-            return emitted, [unknown(found, "steady progress", _nodes_of(pods), quoted(output))]
+            return emitted, [unknown(found, "steady progress", _nodes_of(pods), excerpt(output))]
         time.sleep(POLL_SECONDS)
 
 

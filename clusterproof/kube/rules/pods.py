@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from clusterproof.explain import suspects
 from clusterproof.kube import objects
-from clusterproof.kube.objects import Object, Scene, kubectl, name, owner, quoted
+from clusterproof.kube.objects import Object, Scene, kubectl, name, owner
 from clusterproof.kube.rules.scheduling import can_roll_out, has_a_node, reasons
 from clusterproof.report.model import Finding, Severity
-from clusterproof.rules import rule
+from clusterproof.rules import excerpt, rule
 
 # An autoscaler gives a node 15 minutes to join, and a GPU image is several gigabytes.
 LONGEST_WAIT = 1200.0
@@ -105,7 +105,7 @@ def names_its_fault(scene: Scene) -> Iterator[Finding]:
                 found=f"{owner(scene.pod)} failed. {cause.summary}",
                 expected=cause.expected,
                 fix=cause.fix,
-                evidence=quoted("\n".join(line for _, _, line in suspect.matches.values())),
+                evidence=excerpt("\n".join(line for _, _, line in suspect.matches.values())),
             )
             return
 
@@ -134,10 +134,10 @@ def containers_run(scene: Scene) -> Iterator[Finding]:
     yield Finding(
         cause="unknown",
         hosts=objects.hosts(pod),
-        found=f"{owner(pod)} does not run: {' '.join(quoted(reason))}",
+        found=f"{owner(pod)} does not run: {' '.join(excerpt(reason))}",
         expected="a pod that starts and stays up",
         fix=f"Start from the kubelet's reason; `{kubectl(pod)} describe pod {name(pod)}` has more while it exists.",
-        evidence=quoted(evidence),
+        evidence=excerpt(evidence),
     )
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from clusterproof.bundle import Record
-from clusterproof.kube.objects import Object, kubectl, name, quoted
+from clusterproof.kube.objects import Object, kubectl, name
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
-from clusterproof.rules import rule, unknown
+from clusterproof.rules import excerpt, rule, unknown
 from clusterproof.stacks.config.workloads import DEFAULT_IMAGE
 
 # TensorFloat-32 keeps ten bits of each factor.
@@ -27,7 +27,7 @@ def convolves(seen: Record, pod: Object, wanted: int) -> Iterator[Finding]:
             found=f"pod {name(pod)} may no longer open its GPU, as happens when systemd reloads on the node",
             expected="nvidia-smi lists the GPU",
             fix=f"{kubectl(pod)} delete pod {name(pod)}; for good, have the NVIDIA container toolkit use CDI.",
-            evidence=quoted(seen["nvidia_smi"]),
+            evidence=excerpt(seen["nvidia_smi"]),
         )
     elif seen["gpus"] < wanted or (wanted and seen["device"] != "GPU"):
         reason, fix = _first_broken_step(seen)
@@ -38,7 +38,7 @@ def convolves(seen: Record, pod: Object, wanted: int) -> Iterator[Finding]:
             f"{seen['gpus'] or 'none'}: {reason}",
             expected="a convolution that runs on the GPU",
             fix=fix,
-            evidence=[f"nvidia-smi: {line}" for line in quoted(seen["nvidia_smi"], 4)],
+            evidence=[f"nvidia-smi: {line}" for line in excerpt(seen["nvidia_smi"], 4)],
         )
     elif not seen["relative_error"] <= TOLERANCE:
         found = f"a convolution on the {seen['device']} is off by {seen['relative_error']:.1%}"
