@@ -39,6 +39,7 @@ def environment() -> dict[str, str]:
         "ANSIBLE_HOST_KEY_CHECKING": "true",
         "ANSIBLE_INVENTORY_UNPARSED_FAILED": "true",
         "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true",
+        "ANSIBLE_MODULE_STRICT_UTF8_RESPONSE": "false",  # or a diff would fail on a file with a Latin-1 comment
         "ANSIBLE_NOCOLOR": "true",
         "LC_ALL": "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8",  # Ansible refuses any other encoding
         "PYTHONWARNINGS": "ignore",

@@ -5,6 +5,7 @@
   gather_facts: false
   vars:
     ansible_pipelining: true
+    mpi_tearing_down: true
   tasks:
     - name: Survey the hosts
       ansible.builtin.import_role:

@@ -15,6 +15,8 @@ SETTINGS = {
     "share_exists": False,
     "nfs_server": "a",
     "nfs_export": "/var/nfs",
+    "account_comment": "ours",
+    "teardown": False,
 }
 NOTHING = "default_interface user uid_holder gid_holder group_gid mount share_holds_files foreign_fstab has_exports"
 
@@ -31,6 +33,10 @@ def surveyed(name, **changes):
         "user_key": "",
         "share_state": "absent",
         "remembered": {},
+        "damaged_markers": {},
+        "own_mpi_problem": "",
+        "has_settings": True,
+        "processes": [],
     }
     return {"rc": 0, "stdout": json.dumps(survey | changes)}
 
@@ -85,6 +91,8 @@ def test_a_host_keeps_its_own_names_but_not_one_that_another_has():
         ({"mount": {"source": "/dev/sdb", "type": "ext4"}}, "/dev/sdb is mounted"),
         ({"has_exports": True}, "would hide its files"),
         ({"prefix_holds_files": True}, "not clusterproof's"),
+        ({"damaged_markers": {"/etc/hosts": [4]}}, "b: /etc/hosts has damaged markers, on line 4."),
+        ({"own_mpi": "/opt/mpcih", "own_mpi_problem": "is no folder"}, "/opt/mpcih, is no folder"),
         ({"addresses": {"10.0.0.1": "eth0"}}, "shares 10.0.0.1"),
     ],
 )
@@ -109,3 +117,19 @@ def test_a_member_that_is_down_is_remembered_and_one_that_is_removed_is_not():
     hostvars = {"a": {"mpi_survey": surveyed("a", remembered=before)}, "b": {}}
     assert plan(["a", "b"], hostvars, [], SETTINGS, ["all"], True)["members"]["b"]["user_key"] == "ssh-ed25519 BBBB"
     assert list(plan(["a"], hostvars, [], SETTINGS, ["all"], True)["members"]) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("use", "survey", "stops"),
+    [
+        ("mpi", {}, True),
+        ("account", {"user": {"comment": "ours"}}, True),
+        ("account", {"user": {"comment": "Ann, at her desk"}}, False),
+        ("share", {"has_fstab_line": True}, True),
+        ("share", {}, False),
+    ],
+)
+def test_teardown_waits_for_a_process_only_if_it_uses_what_would_go(use, survey, stops):
+    process = {"pid": 7, "name": "python", "mpi": False, "account": False, "share": False} | {use: True}
+    problems = planned(survey | {"processes": [process]}, teardown=True)["problems"]
+    assert [problem.partition(".")[0] for problem in problems] == ["b: is still running python (pid 7)"] * stops

@@ -131,6 +131,67 @@ def software(prefix: str) -> dict[str, Any]:
     }
 
 
+def damaged_markers(paths: list[str]) -> dict[str, list[int]]:
+    """The marker lines of each file that has no single whole pair. Ansible would delete between the wrong two."""
+    damaged = {}
+    for path in (path for path in paths if os.access(path, os.R_OK)):
+        lines = enumerate(Path(path).read_bytes().splitlines(keepends=True), 1)
+        markers = {n: line for n, line in lines if re.fullmatch(rb"\W*#\s*(BEGIN|END)\s+clusterproof\s*", line)}
+        if markers and list(markers.values()) != [b"# BEGIN clusterproof\n", b"# END clusterproof\n"]:
+            damaged[path] = list(markers)
+    return damaged
+
+
+def own_mpi_problem(folder: str, prefix: str) -> str:
+    """Why the site's own MPI cannot take the MPICH wheel's place, or nothing."""
+    root = Path(folder)
+    if not root.is_absolute() or not root.is_dir():
+        return "is no folder"
+    if not os.access(root / "bin/mpiexec", os.X_OK):
+        return "has no bin/mpiexec"
+    if (root / "bin/mpiexec").resolve() == Path(prefix, "bin/mpiexec").resolve():
+        return "is the MPICH that it would replace"
+    if not any(path.exists() for pattern in ("lib*/libmpi*.so*", "lib*/*/libmpi*.so*") for path in root.glob(pattern)):
+        return "has no libmpi.so under lib"
+    return ""
+
+
+def processes(uid: int | None, prefix: str, share: str) -> list[dict[str, Any]]:
+    """The processes that are the MPI user's or use the environment or the share, other than this login's own."""
+
+    def link(path: Path) -> str:
+        try:
+            return os.readlink(path)  # noqa: PTH115 (asks no file system, so a dead mount cannot block it)
+        except OSError:
+            return ""
+
+    def status(pid: int | str, field: str) -> int:
+        return int(next(iter(re.findall(rf"(?m)^{field}:\s+(\d+)", text(f"/proc/{pid}/status"))), -1))
+
+    ancestors = [os.getpid()]
+    while (parent := status(ancestors[-1], "PPid")) > 0:
+        ancestors.append(parent)
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        command, name = text(folder / "cmdline"), text(folder / "comm").strip()
+        if int(folder.name) in ancestors or not command:
+            continue
+        try:
+            files = [link(path) for path in (folder / "cwd", *(folder / "fd").iterdir())]
+        except OSError:
+            continue
+        files += [*command.split("\0")[:1], *re.findall(r"(?m) (/.*)$", text(folder / "maps"))]
+        uses = {
+            "account": status(folder.name, "Uid") == uid,
+            "mpi": any(f"{file}/".startswith(f"{prefix}/") for file in files)
+            or bool(re.match("hydra_pmi|mpiexec|mpirun|orted|prted", name)),
+            "share": any(f"{file}/".startswith(f"{share}/") for file in files),
+        }
+        if any(uses.values()):
+            found.append({"pid": int(folder.name), "name": name, **uses})
+    return found
+
+
 def physical_cores() -> int:
     siblings = {
         text(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)
@@ -148,4 +209,15 @@ if __name__ == "__main__":
         **share(settings["share"], settings["user"]),
         **software(settings["prefix"]),
     }
+    in_home = [*survey["profiles"], ".ssh/authorized_keys", ".ssh/known_hosts", ".ssh/config"]
+    managed = ["/etc/hosts", "/etc/fstab", "/etc/exports.d/clusterproof.exports"]
+    survey["damaged_markers"] = damaged_markers(managed + [f"{survey['home']}/{name}" for name in in_home])
+    own_mpi = survey["own_mpi"] = settings["own_mpi"]
+    # An MPI on a share that is not mounted yet can be looked at only later, by the runtime role.
+    mounted = survey["share_state"] == "ok" and (survey["mount"] or survey["share_holds_files"])
+    later = own_mpi.startswith(f"{settings['share']}/") and not mounted
+    survey["own_mpi_problem"] = own_mpi_problem(own_mpi, settings["prefix"]) if own_mpi and not later else ""
+    if settings["teardown"]:
+        uid = survey["user"] and survey["user"]["uid"]
+        survey["processes"] = processes(uid, settings["prefix"], settings["share"])
     print(json.dumps(survey))

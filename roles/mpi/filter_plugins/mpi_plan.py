@@ -4,7 +4,7 @@ import ipaddress
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 Facts = Mapping[str, Any]
@@ -48,6 +48,8 @@ def plan(
         "nfs_server": server if ours else None,
         "nfs_source": f"{source}:{settings['share'] if ours else settings['nfs_export']}",
     }
+    if settings["teardown"]:
+        return {**cluster, "problems": list(_teardown_problems(inside, others, settings))}
     checks = {
         "always": _basic_problems,
         "account": _account_problems,
@@ -58,7 +60,8 @@ def plan(
     for tag, check in checks.items():
         if whole_run or tag in (*tags, "always"):
             problems += [f"{host}: {problem}" for host in inside for problem in check(host, cluster, settings)]
-    return {**cluster, "problems": problems}
+    edited = inside | {host: others[host] for host in cluster["peers"]}
+    return {**cluster, "problems": [*problems, *_marker_problems(edited)]}
 
 
 def user_keys(cluster: Facts, hostvars: Facts) -> dict[str, str]:
@@ -122,9 +125,7 @@ def _setting_problems(settings: Facts, group: Sequence[str], members: Facts) -> 
     for key in ("user", "nfs_server"):
         if not PLAIN_NAME.fullmatch(settings[key]):
             yield f"mpi_{key} is {settings[key]!r}; use letters, digits and ._- alone."
-    homes = [member["survey"]["home"] for member in members.values() if member["survey"]]
-    if kept := [path for path in (settings["share"], *homes) if f"{path}/".startswith(f"{settings['prefix']}/")]:
-        yield f"mpi_prefix holds {kept[0]}, and teardown removes all of mpi_prefix. Choose a folder of its own."
+    yield from _prefix_holds_data([member["survey"] for member in members.values() if member["survey"]], settings)
     if settings["uid"] < 1:
         yield "mpi_uid must be a number above 0."
     if settings["head"] not in group:
@@ -186,6 +187,39 @@ def _prefix_problems(host: str, cluster: Facts, settings: Facts) -> Iterator[str
     survey = cluster["members"][host]["survey"]
     if survey["prefix_holds_files"] and not survey["prefix_is_ours"]:
         yield f"{settings['prefix']} holds files that are not clusterproof's. Set mpi_prefix to another folder."
+    if problem := survey["own_mpi_problem"]:
+        yield f"mpi_runtime_mpi_prefix, {survey['own_mpi']}, {problem}. Give the folder of the site's own MPI."
+
+
+def _prefix_holds_data(surveys: Iterable[Facts], settings: Facts) -> Iterator[str]:
+    paths = [settings["share"], *(survey["home"] for survey in surveys)]
+    if kept := [path for path in paths if f"{path}/".startswith(f"{settings['prefix']}/")]:
+        yield f"mpi_prefix holds {kept[0]}, and teardown removes all of mpi_prefix. Choose a folder of its own."
+
+
+def _marker_problems(surveys: Facts) -> Iterator[str]:
+    for host, survey in surveys.items():
+        for path, lines in survey["damaged_markers"].items():
+            yield (
+                f"{host}: {path} has damaged markers, on line {' and '.join(map(str, lines))}. Leave one line "
+                "`# BEGIN clusterproof` above one line `# END clusterproof`, with Unix line ends, or delete them all."
+            )
+
+
+def _teardown_problems(inside: Facts, outside: Facts, settings: Facts) -> Iterator[str]:
+    """Found first, since a busy account or mount would stop a teardown halfway, and a job would lose its files."""
+    yield from _prefix_holds_data(inside.values(), settings)
+    yield from _marker_problems(inside)
+    export_goes = any(survey["has_exports"] for survey in inside.values())
+    for host, survey in (inside | (outside if export_goes else {})).items():
+        going = {
+            "mpi": host in inside and (survey["prefix_is_ours"] or survey["has_settings"]),
+            "account": host in inside and (survey["user"] or {}).get("comment") == settings["account_comment"],
+            "share": survey["has_fstab_line"],
+        }
+        if busy := [one for one in survey["processes"] if any(going[use] and one[use] for use in going)]:
+            named = ", ".join(f"{one['name']} (pid {one['pid']})" for one in busy[:5])
+            yield f"{host}: is still running {named}. Let the jobs end and log {settings['user']} out, then run again."
 
 
 class FilterModule:

@@ -2,12 +2,6 @@
 - name: Survey the hosts
   ansible.builtin.import_tasks: survey.yml
 
-- name: Stop before any change if the cluster cannot be built safely
-  ansible.builtin.fail:
-    msg: "{{ (['Nothing was changed.'] + mpi_cluster.problems) | join('\n') }}"
-  when: mpi_cluster.problems | length > 0
-  run_once: true
-
 - name: Make the settings folder
   ansible.builtin.file:
     path: /etc/clusterproof

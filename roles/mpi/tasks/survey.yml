@@ -27,3 +27,9 @@
       {{ groups['mpi'] | mpi_plan(hostvars, mpi_peer_surveys.results | default([]), mpi_settings,
                                   ansible_run_tags, mpi_update_peers | bool) }}
   run_once: true
+
+- name: Stop before any change if a host would be harmed
+  ansible.builtin.fail:
+    msg: "{{ (['Nothing was changed.'] + mpi_cluster.problems) | join('\n') }}"
+  when: mpi_cluster.problems | length > 0
+  run_once: true

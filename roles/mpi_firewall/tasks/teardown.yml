@@ -11,6 +11,7 @@
     - name: Unload the rules
       ansible.builtin.command:
         argv: [nft, "add table inet clusterproof; delete table inet clusterproof"]
+        removes: /etc/clusterproof/firewall.nft  # so that check mode shows it
       changed_when: true
 
     - name: Remove the firewall's files

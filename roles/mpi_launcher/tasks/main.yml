@@ -37,6 +37,12 @@
         dest: /etc/clusterproof/machinefile
         mode: "0644"
 
+    - name: Would replace the machinefile on the share
+      ansible.builtin.debug:
+        msg: "{{ mpi_launcher_machinefile }}"
+      changed_when: true
+      when: ansible_check_mode and mpi_cluster.members[mpi_launcher_writer].survey.machinefile is truthy
+
     # Root is squashed on a site's share, and on our own server it can hand the file to the MPI user.
     - name: Put the machinefile on the share, keeping the one before
       ansible.builtin.command:

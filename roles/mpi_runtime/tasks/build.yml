@@ -13,6 +13,12 @@
     state: directory
     mode: "0755"
 
+- name: Would remove {{ mpi_runtime_leaving | join(', ') }}
+  ansible.builtin.debug:
+    msg: "{{ mpi_runtime_found.unwanted }}"
+  changed_when: true
+  when: ansible_check_mode and mpi_runtime_found.unwanted | length > 0
+
 - name: Would install {{ mpi_runtime_requirements | join(', ') }}
   ansible.builtin.debug:
     msg: "{{ mpi_runtime_found }}"
@@ -42,12 +48,29 @@
       changed_when: true
       when: not mpi_runtime_found.usable
 
-    # Ansible's pip module needs a package that a bare host lacks.
-    - name: Remove {{ mpi_runtime_found.unwanted | join(', ') }}
-      ansible.builtin.command:
-        argv: "{{ mpi_runtime_python + ['-m', 'pip', 'uninstall', '--yes'] + mpi_runtime_found.unwanted }}"
-      changed_when: true
+    - name: Replace packages, once their successors are at hand
       when: mpi_runtime_found.unwanted | length > 0
+      block:
+        - name: Start the site's own mpiexec
+          ansible.builtin.command:
+            argv: ["{{ mpi_runtime_mpi_prefix }}/bin/mpiexec", --version]
+          environment:
+            LD_LIBRARY_PATH: "{{ mpi_runtime_mpi_prefix }}/lib"
+          changed_when: false
+          when: mpi_runtime_mpi_prefix is truthy
+
+        - name: Download the new packages
+          ansible.builtin.command:
+            argv: >-
+              {{ mpi_runtime_python + ['-m', 'pip', 'download', '--dest', mpi_runtime_incoming]
+                 + mpi_runtime_pip_options + ['--'] + mpi_runtime_requirements }}
+          changed_when: true
+
+        # Ansible's pip module needs a package that a bare host lacks.
+        - name: Remove {{ mpi_runtime_leaving | join(', ') }}
+          ansible.builtin.command:
+            argv: "{{ mpi_runtime_python + ['-m', 'pip', 'uninstall', '--yes'] + mpi_runtime_found.unwanted }}"
+          changed_when: true
 
     - name: Reinstall {{ mpi_runtime_found.damaged | join(', ') }}
       ansible.builtin.command:
@@ -59,6 +82,12 @@
       ansible.builtin.command:
         argv: "{{ mpi_runtime_install + ['--'] + mpi_runtime_requirements }}"
       changed_when: true
+
+    - name: Clear the downloads
+      ansible.builtin.file:
+        path: "{{ mpi_runtime_incoming }}"
+        state: absent
+      when: mpi_runtime_found.unwanted | length > 0
 
     # The MPI user cannot write bytecode here, and compiling only what is imported takes a fraction of pip's time.
     - name: Import the packages once

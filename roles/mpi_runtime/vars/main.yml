@@ -19,6 +19,12 @@ mpi_runtime_pip_environment: >-
 # and the MPI user can read its files whatever root's umask.
 mpi_runtime_writing: [flock, "{{ mpi_runtime_state }}", sh, -c, 'umask 022 && exec "$@"', sh]
 mpi_runtime_python: "{{ mpi_runtime_writing + [mpi_prefix ~ '/bin/python'] }}"
+mpi_runtime_pip_options: [--quiet, --no-cache-dir, --constraint, "{{ mpi_runtime_state }}/constraints.txt"]
+mpi_runtime_incoming: "{{ mpi_runtime_state }}/incoming"
 mpi_runtime_install: >-
-  {{ mpi_runtime_python + ['-m', 'pip', 'install', '--quiet', '--no-compile', '--no-cache-dir',
-                           '--constraint', mpi_runtime_state ~ '/constraints.txt'] }}
+  {{ mpi_runtime_python + ['-m', 'pip', 'install', '--no-compile'] + mpi_runtime_pip_options
+     + (['--find-links', mpi_runtime_incoming] if mpi_runtime_found.unwanted else []) }}
+# A task has one name for all hosts, so this is what any of them loses.
+mpi_runtime_leaving: >-
+  {{ ansible_play_hosts | map('extract', hostvars, ['mpi_runtime_audit', 'stdout']) | map('from_json')
+     | map(attribute='unwanted') | flatten | unique }}

@@ -34,6 +34,12 @@
         block: "{{ nfs_client_wanted }},bg,nofail,_netdev 0 0"
         backup: true
 
+    - name: Would unmount and mount again {{ mpi_share }}
+      ansible.builtin.debug:
+        msg: "{{ nfs_client_wanted }}"
+      changed_when: true
+      when: ansible_check_mode and nfs_client_server_is_up and nfs_client_outdated
+
     - name: Let go of an outdated mount
       ansible.builtin.command:
         argv: "{{ ['timeout', '60', 'umount'] + (['--lazy', '--force'] if nfs_client_dead else []) + [mpi_share] }}"
