@@ -6,7 +6,7 @@ from typing import Any
 import pulumi
 from pulumi.runtime import config as engine
 
-from clusterproof.errors import BadInput, ClusterproofError, require_extra
+from clusterproof.errors import BadInput, ClusterproofError, CouldNotCheck, require_extra
 
 from .config import AksConfig, Config, KubernetesConfig, parse
 from .config.fleet import STACK_TAG
@@ -46,7 +46,7 @@ def load() -> Config:
 
 def build(config: Config) -> dict[str, Any]:
     if isinstance(config, KubernetesConfig):
-        require_extra("kubernetes", "pulumi_kubernetes")
+        require_extra("kubernetes", "pulumi_kubernetes", "kubernetes")
         return _on_kubernetes(config)
     tags = config.tags | {STACK_TAG: f"{pulumi.get_project()}/{pulumi.get_stack()}"}
     if isinstance(config, AksConfig):
@@ -72,6 +72,11 @@ def _on_kubernetes(config: KubernetesConfig) -> dict[str, Any]:
         if not file.is_file():
             raise BadInput(f"kubeconfig: there is no file {file}", "Give its path, absolute or from Pulumi.yaml.")
         path = str(file)
+    try:
+        workloads.refuse_others(config, path, config.context)
+    except CouldNotCheck as error:  # the provider may still get through, with a login that the Python client lacks
+        pulumi.warn(f"{error}, so the volume claim may be someone else's, and a destroy will keep it.")
+        config = config.model_copy(update={"storage": config.storage.model_copy(update={"keep": True})})
     # Upserting takes up again the namespace and the volume claim that a destroy has kept.
     provider = pulumi_kubernetes.Provider(NAME, kubeconfig=path, context=config.context, upsert_existing_objects=True)
     access = {"kubeconfigPath": path, "context": config.context}

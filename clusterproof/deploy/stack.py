@@ -1,34 +1,22 @@
 """One stack: what it holds, and its preview, update and destruction."""
 
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pulumi import automation
 
 from clusterproof.deploy.command import Command
+from clusterproof.deploy.destruction import Destruction, Resource, holds_only_what_was_kept, plan_destruction
 from clusterproof.errors import BadInput, ClusterproofError, CouldNotCheck
 from clusterproof.explain import explain
 from clusterproof.stacks.config.stackfile import project_path
 
 Say = Callable[[str], None]
 
-HOLDS_DATA = {
-    "azure-native:storage:StorageAccount",
-    "azure-native:storage:FileShare",
-    "azure-native:storage:BlobContainer",
-    "azure-native:databricks:Workspace",  # its notebooks
-    "databricks:index/catalog:Catalog",
-    "kubernetes:core/v1:PersistentVolumeClaim",
-}
-
 _PLAIN: dict[str, Any] = {"color": "never", "suppress_progress": True}
-# Providers that sign in to something that the stack itself has made.
-_INNER_PROVIDERS = ("pulumi:providers:kubernetes", "pulumi:providers:databricks")
 
 # What Pulumi says, and the way out.
 _HINTS = {
@@ -43,25 +31,6 @@ _HINTS = {
 }
 
 
-@dataclass(frozen=True)
-class Resource:
-    type: str
-    id: str
-    inputs: Mapping[str, Any]
-    protected: bool = False
-    retained: bool = False
-
-    @property
-    def holds_data(self) -> bool:
-        """A claim that names its volume only points at the file share."""
-        return self.type in HOLDS_DATA and "volumeName" not in self.inputs.get("spec", {})
-
-    @property
-    def label(self) -> str:
-        kind = re.sub("(?<=[a-z])(?=[A-Z])", " ", self.type.rpartition(":")[2]).lower()
-        return f"{kind} {self.id.rpartition('/')[2] if self.type.startswith('azure') else self.id}"
-
-
 class Deployment:
     def __init__(self, name: str, *, create: bool = False) -> None:
         self.name, self.folder = name, str(project_path(Path.cwd()).parent)
@@ -72,28 +41,14 @@ class Deployment:
             select = automation.create_or_select_stack if create else automation.select_stack
             self._stack = select(name, work_dir=self.folder, opts=options)
 
-    def resources(self) -> list[Resource]:
-        """The real things in the stack's state: no components and no providers."""
-        entries = self._state()
-        # Nothing that Kubernetes holds can be retained when the cluster itself goes.
-        own_cluster = any(entry["type"].endswith(":ManagedCluster") for entry in entries)
-        return [
-            Resource(
-                entry["type"],
-                entry.get("id", ""),
-                entry.get("inputs", {}),
-                entry.get("protect", False),
-                entry.get("retainOnDelete", False) and not (own_cluster and entry["type"].startswith("kubernetes:")),
-            )
-            for entry in entries
-            if entry.get("custom") and not entry["type"].startswith("pulumi:providers:")
-        ]
+    def plan_destruction(self, *, delete_data: bool) -> Destruction:
+        return plan_destruction(self._state(), delete_data=delete_data)
 
     def outputs(self) -> dict[str, Any]:
         with self._explained("read"):
             outputs = {key: output.value for key, output in self._stack.outputs().items()}
         # A destroy that keeps data leaves the old outputs behind.
-        if "target" not in outputs or all(resource.protected for resource in self.resources()):
+        if "target" not in outputs or holds_only_what_was_kept(self._state()):
             raise BadInput(f"stack {self.name} is not deployed", f"Run: clusterproof up --stack {self.name}")
         return outputs
 
@@ -117,21 +72,16 @@ class Deployment:
         with self._explained("update", shown=True):
             self._stack.up(on_output=say, on_error=say, refresh=refresh, **_PLAIN)
 
-    def destroy(self, say: Say, *, delete_data: bool) -> None:
-        """Protected storage stays in the stack unless `delete_data`, so that the next update takes it up again."""
-        state = self._state()
-        protected = [entry for entry in state if entry.get("protect")]
-        needed = {entry.get("provider", "").rpartition("::")[0] for entry in protected}
-        inner = [entry["urn"] for entry in state if entry["type"] in _INNER_PROVIDERS and entry["urn"] not in needed]
+    def destroy(self, say: Say, plan: Destruction) -> None:
+        """What is protected stays in the stack, so that the next update takes it up again."""
         shown: dict[str, Any] = {"on_output": say, "on_error": say, **_PLAIN}
         with self._explained("destroy", shown=True):
-            if protected and delete_data:
-                unprotect = ["state", "unprotect", "--all", "--yes", "--stack", self.name]
+            for urn in plan.unprotect:
+                unprotect = ["state", "unprotect", urn, "--yes", "--stack", self.name]
                 self._stack.workspace.pulumi_command.run(unprotect, self.folder, {})
-            elif protected and inner:
-                # --exclude-protected loses its connection to such a provider: github.com/pulumi/pulumi/issues/14650
-                self._stack.destroy(target=inner, target_dependents=True, **shown)
-            self._stack.destroy(exclude_protected=bool(protected) and not delete_data, **shown)
+            if plan.first:
+                self._stack.destroy(target=plan.first, target_dependents=True, **shown)
+            self._stack.destroy(exclude_protected=plan.is_partial, **shown)
 
     def _state(self) -> list[dict[str, Any]]:
         with self._explained("read"):

@@ -10,10 +10,21 @@ from ..config.workloads import Toleration, Workloads
 from .device_plugin import DevicePlugin
 from .exposure import Exposure
 from .notebook import Notebook
+from .ownership import refuse_others
 from .placement import Placement
 from .volume import AzureShare, Volume
 
-__all__ = ["AzureShare", "DevicePlugin", "Exposure", "Notebook", "Placement", "Toleration", "Volume", "deploy"]
+__all__ = [
+    "AzureShare",
+    "DevicePlugin",
+    "Exposure",
+    "Notebook",
+    "Placement",
+    "Toleration",
+    "Volume",
+    "deploy",
+    "refuse_others",
+]
 
 # The ServiceAccount of the notebook and of training, which a federated credential names.
 SERVICE_ACCOUNT = "notebook"
@@ -35,7 +46,8 @@ def deploy(
 
     The keyword arguments carry what a cloud adds: the taints and labels of its GPU pools, whether they need the
     device plugin, how many GPUs they can grow to, a file share for the volume, a workload identity, and what must
-    exist first. To take up again what a destroyed stack kept, `provider` needs `upsert_existing_objects`.
+    exist first. To take up again what a destroyed stack kept, `provider` needs `upsert_existing_objects`. On a
+    cluster that others use, call `refuse_others` first.
     """
     options = pulumi.ResourceOptions(providers=[provider], depends_on=list(depends_on))
     tolerated = [*settings.tolerations, *tolerations]

@@ -3,6 +3,7 @@
 import pulumi
 import pulumi_kubernetes as k8s
 
+from .ownership import owned
 from .placement import Placement
 
 IMAGE = "nvcr.io/nvidia/k8s-device-plugin:v0.18.0"
@@ -17,7 +18,11 @@ class DevicePlugin(pulumi.ComponentResource):
         child = pulumi.ResourceOptions(parent=self)
         namespace = k8s.core.v1.Namespace(
             name,
-            metadata={"name": f"clusterproof-{name}", "labels": {"pod-security.kubernetes.io/enforce": "privileged"}},
+            metadata={
+                "name": f"clusterproof-{name}",
+                "labels": {"pod-security.kubernetes.io/enforce": "privileged"},
+                "annotations": owned(),
+            },
             opts=child,
         )
         labels = {"app.kubernetes.io/name": "nvidia-device-plugin"}
@@ -41,7 +46,7 @@ class DevicePlugin(pulumi.ComponentResource):
             metadata={
                 "name": "nvidia-device-plugin",
                 "namespace": namespace.metadata.name,
-                "annotations": {"pulumi.com/skipAwait": "true"},  # the pools may have no node yet
+                "annotations": owned({"pulumi.com/skipAwait": "true"}),  # the pools may have no node yet
             },
             spec={
                 "selector": {"match_labels": labels},

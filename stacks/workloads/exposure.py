@@ -7,6 +7,7 @@ import pulumi_kubernetes as k8s
 
 from ..config.workloads import Ingress, Jupyter
 from .notebook import Notebook, waiting
+from .ownership import owned
 
 _NO_WAIT = {"pulumi.com/skipAwait": "true"}
 
@@ -49,7 +50,7 @@ class Exposure(pulumi.ComponentResource):
         spec["ports"] = [{"name": "http", "port": 80, "target_port": "http", "node_port": node_port}]
         return k8s.core.v1.Service(
             name,
-            metadata={"name": name, "namespace": self._notebook.namespace, "annotations": annotations},
+            metadata={"name": name, "namespace": self._notebook.namespace, "annotations": owned(annotations)},
             spec=spec,
             opts=pulumi.ResourceOptions(parent=self),
         )
@@ -64,7 +65,7 @@ class Exposure(pulumi.ComponentResource):
         annotations = _NO_WAIT | {"nginx.org/websocket-services": name} | settings.annotations
         k8s.networking.v1.Ingress(
             name,
-            metadata={"name": name, "namespace": self._notebook.namespace, "annotations": annotations},
+            metadata={"name": name, "namespace": self._notebook.namespace, "annotations": owned(annotations)},
             spec={
                 "ingress_class_name": settings.class_name,
                 "rules": [{"host": settings.host, "http": {"paths": [path]}}],

@@ -7,6 +7,7 @@ import pulumi
 import pulumi_kubernetes as k8s
 
 from ..config.workloads import Jupyter
+from .ownership import owned
 from .placement import Placement
 
 PORT = 8888
@@ -44,7 +45,7 @@ class Notebook(pulumi.ComponentResource):
         # Each run draws a token, and the engine keeps the first.
         secret = k8s.core.v1.Secret(
             name,
-            metadata={"name": name, "namespace": namespace},
+            metadata={"name": name, "namespace": namespace, "annotations": owned()},
             data={"token": pulumi.Output.secret(base64.b64encode(secrets.token_hex(32).encode()).decode())},
             opts=child.merge(pulumi.ResourceOptions(ignore_changes=["data"])),
         )
@@ -52,7 +53,7 @@ class Notebook(pulumi.ComponentResource):
         identity = {} if client_id is None else {"azure.workload.identity/client-id": client_id}
         account = k8s.core.v1.ServiceAccount(
             name,
-            metadata={"name": name, "namespace": namespace, "annotations": identity},
+            metadata={"name": name, "namespace": namespace, "annotations": owned(identity)},
             automount_service_account_token=False,
             opts=child,
         )
@@ -86,7 +87,12 @@ class Notebook(pulumi.ComponentResource):
         }
         self.deployment = k8s.apps.v1.Deployment(
             name,
-            metadata={"name": name, "namespace": namespace, "labels": self.labels, "annotations": waiting(settings)},
+            metadata={
+                "name": name,
+                "namespace": namespace,
+                "labels": self.labels,
+                "annotations": owned(waiting(settings)),
+            },
             spec={
                 "replicas": 1,
                 "strategy": {"type": "Recreate"},  # the old pod holds the GPU and the disk that the new one needs

@@ -7,6 +7,7 @@ import pulumi_kubernetes as k8s
 
 from ..config.workloads import Storage
 from .notebook import USER
+from .ownership import owned
 
 # SMB fixes owner and mode when it is mounted, whatever fsGroup says.
 MOUNT_OPTIONS = [f"uid={USER}", f"gid={USER}", "dir_mode=0770", "file_mode=0660"]
@@ -45,11 +46,11 @@ class Volume(pulumi.ComponentResource):
         if share:
             spec["access_modes"], spec["storage_class_name"] = ["ReadWriteMany"], ""
             spec["volume_name"] = self._bind(name, namespace, settings, share)
-        # A claim may bind only with its first pod, and a kept one still belongs to the stack that made it.
+        # A claim may bind only with its first pod, and a kept one's fields still belong to the update that made it.
         annotations = {"pulumi.com/skipAwait": "true", "pulumi.com/patchForce": "true"}
         claim = k8s.core.v1.PersistentVolumeClaim(
             name,
-            metadata={"name": name, "namespace": namespace, "annotations": annotations},
+            metadata={"name": name, "namespace": namespace, "annotations": owned(annotations)},
             spec=spec,
             opts=pulumi.ResourceOptions(
                 parent=self,
@@ -65,7 +66,7 @@ class Volume(pulumi.ComponentResource):
         child = pulumi.ResourceOptions(parent=self)
         key = k8s.core.v1.Secret(
             name,
-            metadata={"name": f"{name}-share", "namespace": namespace},
+            metadata={"name": f"{name}-share", "namespace": namespace, "annotations": owned()},
             string_data={
                 "azurestorageaccountname": share.account,
                 "azurestorageaccountkey": pulumi.Output.secret(share.key),
@@ -75,7 +76,7 @@ class Volume(pulumi.ComponentResource):
         volume_name = pulumi.Output.concat(namespace, "-", name)
         volume = k8s.core.v1.PersistentVolume(
             name,
-            metadata={"name": volume_name},
+            metadata={"name": volume_name, "annotations": owned()},
             spec={
                 "capacity": {"storage": settings.size},
                 "access_modes": ["ReadWriteMany"],

@@ -1,4 +1,4 @@
-"""The one answer that the AKS program needs from an API server: whether its new role has begun to apply."""
+"""What the programs need from an API server: whether a new role has begun to apply, and that no object exists."""
 
 import json
 from contextlib import contextmanager
@@ -17,6 +17,9 @@ def api_server(folder, refusals=0):
     tokens = []
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(404)
+
         def do_POST(self):
             review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             tokens.append(self.headers["Authorization"])

@@ -19,6 +19,12 @@ pytestmark = pytest.mark.lab
 
 SCHEMAS = os.environ.get("CLUSTERPROOF_ARM_SCHEMAS", "")
 needs_schemas = pytest.mark.skipif(not SCHEMAS, reason="set CLUSTERPROOF_ARM_SCHEMAS to a folder of ARM schemas")
+THEIR_OWN = """
+import pulumi
+from pulumi_azure_native.resources import ResourceGroup
+
+ResourceGroup("thesis", resource_group_name="thesis", location="eastus", opts=pulumi.ResourceOptions(protect=True))
+"""
 
 
 class Project:
@@ -167,8 +173,11 @@ def test_databricks_from_preview_to_destroy(project, monkeypatch):
 
 
 @needs_schemas
+@pytest.mark.core
 def test_kept_data_is_not_replaced_and_is_deleted_only_on_request(project):
     project.init("aks")
+    with (project.folder / "__main__.py").open("a") as program:
+        program.write(THEIR_OWN)
     project.pulumi("up", "--yes", "--skip-preview")
     project.operations()
     project.set(location="westus3")
@@ -176,8 +185,10 @@ def test_kept_data_is_not_replaced_and_is_deleted_only_on_request(project):
     assert (moved.returncode, "would delete data that the stack keeps" in moved.stderr) == (1, True), moved.stderr
     assert project.clusterproof("destroy", "--delete-data").returncode == 2
     assert project.operations() == []
-    assert "DATA LOSS  the file share" in project.clusterproof("destroy", "--delete-data", "--yes").stdout
-    assert set(project.kinds()) <= {"Namespace"}
+    destroyed = project.clusterproof("destroy", "--delete-data", "--yes")
+    assert "DATA LOSS  the file share" in destroyed.stdout and "Kept the resource group thesis" in destroyed.stdout
+    assert [kind for kind in project.kinds() if kind != "Namespace"] == ["ResourceGroup"], destroyed.stderr
+    assert project.cloud.existing("ResourceGroup")[0]["id"].endswith("/thesis")
 
 
 def test_the_repository_root_is_a_project(project, tmp_path):

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from clusterproof.stacks.config.workloads import DEFAULT_IMAGE, Toleration, Workloads
 from clusterproof.stacks.workloads import AzureShare, deploy
+from clusterproof.stacks.workloads.ownership import OWNER, Existing, conflict, wanted
 from tests.kube.lab.image import TENSORFLOW
 
 SPOT = {"key": "kubernetes.azure.com/scalesetpriority", "operator": "Equal", "value": "spot"}
@@ -115,9 +116,35 @@ def test_a_share_is_mounted_for_the_user_and_never_reclaimed():
     template = objects["Deployment/notebook"]["spec"]["template"]
     assert f"uid={template['spec']['securityContext']['runAsUser']:.0f}" in volume["mountOptions"]
     assert template["metadata"]["labels"]["azure.workload.identity/use"] == "true"
-    assert objects["ServiceAccount/notebook"]["metadata"]["annotations"] == {
-        "azure.workload.identity/client-id": "1234"
-    }
+    assert objects["ServiceAccount/notebook"]["metadata"]["annotations"]["azure.workload.identity/client-id"] == "1234"
+
+
+def test_every_object_carries_its_owner_and_is_looked_for_first():
+    routes = {"nodePort": True, "ingress": {"host": "gpu.k8s"}, "loadBalancer": {"sourceRanges": ["203.0.113.7"]}}
+    config = {"jupyter": routes, "devicePlugin": True, "createNamespace": False}
+    objects = made(config)
+    assert len({one["metadata"]["annotations"][OWNER] for one in objects.values()}) == 1
+    del objects["DaemonSet/nvidia-device-plugin"]  # its namespace stands for it
+    looked_for = [f"{kind.replace('_', '')}/{name}" for kind, name in wanted(Workloads.model_validate(config))]
+    assert sorted(looked_for) == sorted(key.lower() for key in objects)
+
+
+@pytest.mark.parametrize(
+    ("kind", "annotations", "keep", "words"),
+    [
+        ("persistent_volume_claim", {OWNER: "p/dev/1"}, False, None),
+        ("persistent_volume_claim", {OWNER: "p/dev/2"}, True, "annotate --overwrite pvc data"),
+        ("persistent_volume_claim", {"pulumi.com/patchForce": "true"}, True, None),
+        ("persistent_volume_claim", {"pulumi.com/patchForce": "true"}, False, "hand them over"),
+        ("persistent_volume_claim", {}, True, "made by someone else"),
+        ("service", {OWNER: "p/dev/1"}, True, "is not in its state"),
+        ("namespace", {OWNER: "p/prod/2"}, True, "devicePlugin false"),
+    ],
+)
+def test_only_a_claim_that_the_stack_kept_is_taken_up(kind, annotations, keep, words):
+    settings = Workloads.model_validate({"storage": {"keep": keep}})
+    problem = conflict([Existing(kind, "data", "uid", annotations)], settings, "p/dev/1")
+    assert words in f"{problem} {problem.hint}" if words else problem is None
 
 
 def test_an_existing_namespace_is_left_as_it_is():

@@ -21,22 +21,22 @@ def destroy(
     output = Output()
     say = output.terminal.say
     deployment = open_deployment(stack)
-    resources = deployment.resources()
-    kept = [one for one in resources if one.retained or (one.protected and not delete_data)]
-    doomed = [one for one in resources if one not in kept]
-    if doomed:
-        for resource in doomed:
+    plan = deployment.plan_destruction(delete_data=delete_data)
+    if plan.doomed:
+        for resource in plan.doomed:
             if resource.holds_data:
                 say(f"DATA LOSS  the {resource.label} would be deleted", "bold red")
-        if not output.confirm(f"Delete {counted(len(doomed), 'resource')} of stack {stack}?", yes):
+        if not output.confirm(f"Delete {counted(len(plan.doomed), 'resource')} of stack {stack}?", yes):
             say("Nothing was deleted.")
             raise typer.Exit(1)
-        deployment.destroy(say, delete_data=delete_data)
+        deployment.destroy(say, plan)
     else:
         say(f"Stack {stack} has nothing to delete.")
-    for resource in kept:
+    for resource in [*plan.storage, *plan.retained, *plan.protected]:
         say(f"Kept the {resource.label}")
-    if any(resource.protected for resource in kept):
+    if plan.storage:
         say("Storage is billed until it is deleted. `up` uses it again; `destroy --delete-data` deletes it.")
-    elif kept:
+    elif plan.retained:
         say("`up` uses what was kept again; kubectl deletes it.")
+    if plan.protected:
+        say("What you protected stays, with all that it rests on, until you run `pulumi state unprotect URN`.")

@@ -1,0 +1,127 @@
+"""What destroying a stack deletes and what it keeps, worked out from Pulumi's state."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from clusterproof.errors import BadInput
+
+Entry = dict[str, Any]
+
+_STORAGE = {f"azure-native:storage:{kind}" for kind in ("StorageAccount", "FileShare", "BlobContainer")}
+HOLDS_DATA = {
+    *_STORAGE,
+    "azure-native:databricks:Workspace",  # its notebooks
+    "databricks:index/catalog:Catalog",
+    "kubernetes:core/v1:PersistentVolumeClaim",
+}
+# The components that protect their storage.
+_KEEPERS = ("clusterproof:azure:SharedFiles", "clusterproof:azure:DataLake")
+# Providers that sign in to something that the stack itself has made.
+_INNER_PROVIDERS = ("pulumi:providers:kubernetes", "pulumi:providers:databricks")
+
+
+@dataclass(frozen=True)
+class Resource:
+    type: str
+    id: str
+    inputs: Mapping[str, Any]
+
+    @property
+    def holds_data(self) -> bool:
+        """A claim that names its volume only points at the file share."""
+        return self.type in HOLDS_DATA and "volumeName" not in self.inputs.get("spec", {})
+
+    @property
+    def label(self) -> str:
+        kind = re.sub("(?<=[a-z])(?=[A-Z])", " ", self.type.rpartition(":")[2]).lower()
+        return f"{kind} {self.id.rpartition('/')[2] if self.type.startswith('azure') else self.id}"
+
+
+@dataclass(frozen=True)
+class Destruction:
+    doomed: list[Resource]
+    storage: list[Resource]  # ours, kept since its deletion was not asked for
+    protected: list[Resource]  # what the user protected, and what that rests on
+    retained: list[Resource]  # dropped from the state, and left where it is
+    unprotect: list[str]  # URNs
+    first: list[str]  # URNs of providers that must go, with all that uses them, before the rest
+    is_partial: bool
+
+
+def plan_destruction(state: list[Entry], *, delete_data: bool) -> Destruction:
+    """Only the protection that clusterproof's own components set is ever lifted."""
+    by_urn = {entry["urn"]: entry for entry in state}
+    ours = [entry for entry in state if entry.get("protect") and _is_our_storage(entry, by_urn)]
+    theirs = [entry for entry in state if entry.get("protect") and entry not in ours]
+    pinned = _with_dependencies([*theirs, *(entry for entry in ours if _first_inside(entry, theirs))], state)
+    staying = pinned if delete_data else pinned | _with_dependencies(ours, state)
+    real = _real(state)
+    # Nothing that Kubernetes holds can be retained when the cluster itself goes.
+    cluster_goes = any(entry["type"].endswith(":ManagedCluster") and entry["urn"] not in staying for entry in state)
+    doomed, retained = [], []
+    for entry in (entry for entry in real if entry["urn"] not in staying):
+        if entry.get("retainOnDelete") and not (cluster_goes and entry["type"].startswith("kubernetes:")):
+            retained.append(_resource(entry))
+        elif inside := _first_inside(entry, theirs):
+            raise BadInput(
+                f"deleting the {_resource(entry).label} would delete the {_resource(inside).label}, which is protected",
+                f"Nothing was deleted. Move it elsewhere, or run: pulumi state unprotect '{inside['urn']}'",
+            )
+        else:
+            doomed.append(_resource(entry))
+    inner = [entry["urn"] for entry in state if entry["type"] in _INNER_PROVIDERS and entry["urn"] not in staying]
+    return Destruction(
+        doomed,
+        storage=[_resource(entry) for entry in real if entry["urn"] in staying - pinned],
+        protected=[_resource(entry) for entry in real if entry["urn"] in pinned],
+        retained=retained,
+        unprotect=[entry["urn"] for entry in ours if entry["urn"] not in staying],
+        # --exclude-protected loses its connection to such a provider: github.com/pulumi/pulumi/issues/14650
+        first=inner if staying else [],
+        is_partial=bool(staying),
+    )
+
+
+def holds_only_what_was_kept(state: list[Entry]) -> bool:
+    staying = _with_dependencies([entry for entry in state if entry.get("protect")], state)
+    return all(entry["urn"] in staying for entry in _real(state))
+
+
+def _real(state: list[Entry]) -> list[Entry]:
+    """The things that the stack manages: no components, no providers, and nothing that it only reads."""
+    managed = [entry for entry in state if entry.get("custom") and not entry.get("external")]
+    return [entry for entry in managed if not entry["type"].startswith("pulumi:providers:")]
+
+
+def _resource(entry: Entry) -> Resource:
+    return Resource(entry["type"], entry.get("id", ""), entry.get("inputs", {}))
+
+
+def _is_our_storage(entry: Entry, by_urn: Mapping[str, Entry]) -> bool:
+    """A user may protect one of our components as a whole, or give it children of their own."""
+    parent = by_urn.get(entry.get("parent", ""), {})
+    if parent.get("type") not in _KEEPERS or parent.get("protect"):
+        return False
+    name, prefix = (one["urn"].rpartition("::")[2] for one in (entry, parent))
+    names = [prefix, re.sub("[^a-z0-9]", "", prefix.lower())[:16]]
+    names += [f"{prefix}-{container}" for container in ("catalog", "data", "checkpoints")]
+    return name in names and entry["type"] in {*_STORAGE, "azure-native:resources:ResourceGroup"}
+
+
+def _first_inside(outer: Entry, entries: list[Entry]) -> Entry | None:
+    """Azure deletes all that lies under a resource's id, and Kubernetes all that is in a namespace."""
+    if not (outer["type"].startswith("azure") or outer["type"] == "kubernetes:core/v1:Namespace"):
+        return None
+    return next((one for one in entries if one.get("id", "").lower().startswith(f"{outer['id'].lower()}/")), None)
+
+
+def _with_dependencies(entries: list[Entry], state: list[Entry]) -> set[str]:
+    """The URNs that Pulumi leaves standing with `entries`. The state lists each resource after all that it needs."""
+    urns = {entry["urn"] for entry in entries}
+    for entry in reversed(state):
+        if entry["urn"] in urns:
+            provider = entry.get("provider", "").rpartition("::")[0]
+            urns.update(filter(None, [entry.get("parent"), provider, *entry.get("dependencies", [])]))
+    return urns

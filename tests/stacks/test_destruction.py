@@ -1,0 +1,48 @@
+"""What a destroy would delete, from the states of made-up stacks. test_engine.py has it under the real engine."""
+
+import pytest
+
+from clusterproof.deploy.destruction import plan_destruction
+from clusterproof.errors import BadInput
+
+
+def entry(name, kind, path="", **more):
+    return {"urn": f"urn::{kind}::{name}", "type": kind, "id": path, "custom": bool(path), **more}
+
+
+FILES = entry("data", "clusterproof:azure:SharedFiles")
+OURS = {"parent": FILES["urn"], "protect": True}
+GROUP = entry("data", "azure-native:resources:ResourceGroup", "/g/data", **OURS)
+ACCOUNT = entry("data", "azure-native:storage:StorageAccount", "/g/data/a", dependencies=[GROUP["urn"]], **OURS)
+MAIN = entry("main", "azure-native:resources:ResourceGroup", "/g/main")
+
+
+def doomed(*more, files=FILES):
+    plan = plan_destruction([files, GROUP, ACCOUNT, MAIN, *more], delete_data=True)
+    return [resource.id for resource in plan.doomed], len(plan.unprotect)
+
+
+def theirs(path, **more):
+    return entry("results", "azure-native:storage:BlobContainer", path, protect=True, **more)
+
+
+def test_only_our_storage_loses_its_protection():
+    assert doomed(theirs("/g/other/c")) == (["/g/data", "/g/data/a", "/g/main"], 2)
+
+
+def test_what_a_protected_resource_rests_on_stays():
+    assert doomed(theirs("/g/main/c", dependencies=[MAIN["urn"]])) == (["/g/data", "/g/data/a"], 2)
+
+
+@pytest.mark.parametrize("how", [{}, {"parent": FILES["urn"]}])
+def test_our_storage_stays_while_something_protected_is_inside_it(how):
+    assert doomed(theirs("/G/data/a/c", **how)) == (["/g/main"], 0)
+
+
+def test_a_component_that_the_user_protected_stays():
+    assert doomed(files=FILES | {"protect": True}) == (["/g/main"], 0)
+
+
+def test_a_group_is_not_deleted_from_under_a_protected_resource():
+    with pytest.raises(BadInput, match="resource group main would delete the blob container c"):
+        doomed(theirs("/g/main/c"))
