@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-LAB := $(BIN)/python -m pytest -m lab
+LAB := $(BIN)/python -m pytest -m lab $(if $(SAMPLE),--sample $(SAMPLE)) $(if $(SEED),--seed $(SEED))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without bytecode, every start of TensorFlow, Ansible or an SDK would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint docs bench test-mpi test-nfs test-kubernetes test-databricks test-stacks test-faults
+.PHONY: install demo test lint docs bench test-mpi test-nfs test-kubernetes test-databricks test-stacks test-faults test-all
 
 install: .venv/.dev
 
@@ -15,7 +15,7 @@ demo: .venv/.base
 	$(BIN)/clusterproof demo --json build/report.json --html build/report.html
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,10 +45,13 @@ test-databricks: install
 	$(LAB) tests/spark tests/data
 
 test-stacks: install
-	$(LAB) tests/stacks
+	$(LAB) --numprocesses 2 tests/stacks
 
 test-faults: install
 	$(BIN)/python -m pytest -m faults
+
+test-all: install
+	$(MAKE) --keep-going --jobs 1 lint test test-stacks test-kubernetes test-databricks test-mpi test-nfs
 
 .venv/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'

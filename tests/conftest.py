@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from tests.scorecard import Scorecard
 
+pytest_plugins = ["tests.sampling"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -1,17 +1,14 @@
 """The real Pulumi engine for tests: fetched once, with a file backend, and downloading no plugin."""
 
-import fcntl
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from tests.support import CACHE, ROOT
+from tests.labs import from_conda
+from tests.support import ROOT
 
 VERSION = "3.125.0"
 KUBELOGIN_ANSWER = {
@@ -23,19 +20,8 @@ KUBELOGIN_ANSWER = {
 
 def install():
     """The folder that holds `pulumi` and its Python language host."""
-    prefix = CACHE / f"pulumi-{VERSION}"
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / "pulumi.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "complete").exists():
-            if not shutil.which("micromamba"):
-                pytest.skip("micromamba is needed to fetch the Pulumi CLI")
-            shutil.rmtree(prefix, ignore_errors=True)
-            command = ["micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge"]
-            packages = [f"pulumi-core={VERSION}", f"pulumi-sdk-python={VERSION}"]
-            subprocess.run([*command, "--no-deps", *packages], check=True, timeout=600)
-            (prefix / "complete").touch()
-    return prefix / "bin"
+    packages = [f"pulumi-core={VERSION}", f"pulumi-sdk-python={VERSION}"]
+    return from_conda("pulumi", *packages, flags=["--no-deps"]) / "bin"
 
 
 def environment(home, plugins=()):

@@ -60,8 +60,10 @@ def processes_with(text):
     return found
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, what="a condition", seconds=180):
+    """The first true value of `condition`."""
     deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.1)
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.2)
+    return result

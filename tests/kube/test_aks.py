@@ -6,10 +6,10 @@ import shlex
 import pytest
 import yaml
 
-from tests.kube.lab.cluster import NODE, until
+from tests.kube.lab.cluster import NODE
 from tests.kube.lab.image import IMAGE
 from tests.pulumi_engine import stand_in
-from tests.support import named
+from tests.support import named, wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(2400)]
 
@@ -53,12 +53,14 @@ def test_up_validate_and_destroy(lab, new_stack, gpu_node):
     def scheduled(namespace):
         return [pod for pod in lab.get("pods", "-n", namespace).get("items", []) if pod["spec"].get("nodeName")]
 
-    until(lambda: scheduled(NAMESPACE) and scheduled(PLUGINS), "the notebook and the device plugin on the spot node")
+    wait_until(
+        lambda: scheduled(NAMESPACE) and scheduled(PLUGINS), "the notebook and the device plugin on the spot node"
+    )
     assert lab.get("pvc", "data", "-n", NAMESPACE)["status"]["phase"] == "Bound"
     stack.up("--expect-no-changes")
 
     # The lab has no Azure Files, so this is as far as the notebook gets.
-    until(lambda: "FailedMount" in lab.kubectl("get", "events", "-n", NAMESPACE).stdout, "the kubelet to try")
+    wait_until(lambda: "FailedMount" in lab.kubectl("get", "events", "-n", NAMESPACE).stdout, "the kubelet to try")
     report = stack.validate("--only", "kube.workloads", "--patience", "0.1")
     assert named(report) == [("unknown", [NODE])]
     assert "file.csi.azure.com" in report["findings"][0]["found"]

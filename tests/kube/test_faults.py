@@ -9,10 +9,10 @@ import yaml
 
 from clusterproof.engine import in_background
 from clusterproof.explain import explain
-from tests.kube.lab.cluster import NODE, until
+from tests.kube.lab.cluster import NODE
 from tests.kube.lab.image import IMAGE
 from tests.kube.manifests import GPU, IDLE, container, deployment, environment, ingress, pod, service
-from tests.support import clusterproof, metrics, named, report_of, statuses
+from tests.support import clusterproof, metrics, named, report_of, statuses, wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.faults, pytest.mark.timeout(2400)]
 
@@ -28,7 +28,7 @@ class Site:
     def __init__(self, lab):
         self.lab, self.name = lab, f"site-{next(NUMBERS)}"
         lab.kubectl("create", "namespace", self.name)
-        until(lambda: lab.get("serviceaccount", "default", "-n", self.name), "the namespace")
+        wait_until(lambda: lab.get("serviceaccount", "default", "-n", self.name), "the namespace")
 
     def kubectl(self, *arguments, **options):
         return self.lab.kubectl("-n", self.name, *arguments, **options)
@@ -41,7 +41,7 @@ class Site:
             pods = self.lab.get("pods", "-n", self.name).get("items", [])
             return pods if len(pods) >= count else None
 
-        return until(listed, f"{count} pods")
+        return wait_until(listed, f"{count} pods")
 
     def validate(self, *only, flags=(), kubeconfig=None):
         target = ["--kubeconfig", kubeconfig or self.lab.kubeconfig, "--namespace", self.name]
@@ -121,7 +121,7 @@ def test_a_home_whose_modes_are_fixed(lab, site, scorecard):
 def test_a_container_passes_its_memory_limit(site, scorecard):
     hog = container(command=["python3", "-c", "b'x' * 2**30"], resources={"limits": {"memory": "64Mi"}})
     site.apply(pod("hog", hog))
-    until(lambda: "OOMKilled" in json.dumps(site.pods()), "the kill")
+    wait_until(lambda: "OOMKilled" in json.dumps(site.pods()), "the kill")
     scorecard.record("kernel-out-of-memory", site.validate("kube.workloads"), hosts=[NODE], form="the container")
 
 
@@ -203,7 +203,7 @@ def test_two_faults_at_once(site):
 
 def test_a_quota_that_refuses_the_pod(lab, site):
     site.kubectl("create", "quota", "none", "--hard=pods=0")
-    until(lambda: lab.get("quota", "none", "-n", site.name)["status"], "the quota")
+    wait_until(lambda: lab.get("quota", "none", "-n", site.name)["status"], "the quota")
     assert "exceeded quota" in says(site.validate("kube.pod", flags=[f"--image={IMAGE}"]))
 
 

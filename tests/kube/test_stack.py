@@ -9,9 +9,9 @@ import urllib.request
 
 import pytest
 
-from tests.kube.lab.cluster import NODE, until
+from tests.kube.lab.cluster import NODE
 from tests.kube.lab.image import IMAGE
-from tests.support import COMMAND, clusterproof, metrics, named, statuses
+from tests.support import COMMAND, clusterproof, metrics, named, statuses, wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(2400)]
 
@@ -44,6 +44,7 @@ def browse(url):
     return page.url, json.load(browser.open(url.partition("?")[0] + "api/kernels", timeout=60))
 
 
+@pytest.mark.core
 def test_a_cell_runs_by_each_route_and_two_pods_train(lab, stack):
     before = lab.names(KINDS, NAMESPACE)
     report = stack.validate("--checkpoint-dir", "/tf/notebooks/$(HOME) run")
@@ -63,6 +64,7 @@ def test_data_comes_from_the_volume(stack):
     assert named(report) == [("tfrecord-schema-mismatch", [NODE])]
 
 
+@pytest.mark.core
 def test_the_printed_url_logs_in_and_no_kernel_was_left(stack):
     with start(stack, "jupyter") as forwarding:
         try:
@@ -93,7 +95,7 @@ def test_ctrl_c_during_training_leaves_nothing(lab, stack):
     before = lab.names(KINDS, NAMESPACE)
     with start(stack, "validate", "--only", "training") as validation:
         try:
-            until(workers, "the second worker")
+            wait_until(workers, "the second worker")
         finally:
             validation.send_signal(signal.SIGTERM)
     assert validation.returncode == 130
@@ -134,12 +136,13 @@ def test_an_update_gets_the_only_gpu_and_keeps_the_token_until_it_is_deleted(lab
     assert in_new_pod("printenv", "JUPYTER_TOKEN") == stack.outputs()["jupyterToken"] != stack.token
 
 
+@pytest.mark.core
 def test_destroy_leaves_only_what_it_says_and_up_finds_it_again(lab, stack):
     lab.kubectl("exec", "-n", NAMESPACE, "deployment/notebook", "--", "touch", "/tf/notebooks/thesis.ipynb")
     lab.kubectl("delete", "secret", "web", "-n", NAMESPACE, "--ignore-not-found")
     kept = sorted(line for line in stack.destroy().splitlines() if line.startswith("Kept"))
     assert kept == [f"Kept the namespace {NAMESPACE}", f"Kept the persistent volume claim {NAMESPACE}/data"]
-    until(lambda: not lab.names("pods", NAMESPACE), "the notebook's pod to end")
+    wait_until(lambda: not lab.names("pods", NAMESPACE), "the notebook's pod to end")
     of_every_namespace = ["configmap/kube-root-ca.crt", "serviceaccount/default"]
     assert lab.names(KINDS, NAMESPACE) == sorted([*of_every_namespace, "persistentvolumeclaim/data"])
 
@@ -148,4 +151,4 @@ def test_destroy_leaves_only_what_it_says_and_up_finds_it_again(lab, stack):
     assert "thesis" in lab.kubectl("exec", "-n", NAMESPACE, "deployment/notebook", "--", "ls", "/tf/notebooks").stdout
     assert [service["spec"]["type"] for service in lab.get("services", "-n", NAMESPACE)["items"]] == ["ClusterIP"]
     stack.destroy()
-    until(lambda: lab.names(KINDS, NAMESPACE) == of_every_namespace, "an empty namespace")
+    wait_until(lambda: lab.names(KINDS, NAMESPACE) == of_every_namespace, "an empty namespace")

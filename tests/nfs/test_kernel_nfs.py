@@ -1,19 +1,22 @@
 """Three hosts with kernels of their own, Debian 12 and 13, through one cluster's life. Each test builds on the last."""
 
+import shlex
 import subprocess
 
 import pytest
 
 from tests.mpi.lab.hosts import NODES, changes, inject_and_score, inventory_with, lab, on, playbook, succeeds, works_on
-from tests.support import COMMAND, metrics, named, report_of, statuses, wait_until
+from tests.support import COMMAND, ROOT, clusterproof, metrics, named, report_of, statuses, wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(2400)]
 CLIENTS = NODES[1:]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with lab("--vm", "--slots", "1", "--debian", "12,13"):
+def cluster(request):
+    """Installing TensorFlow takes these hosts minutes, and so does a second system. Only a whole run has them."""
+    whole = request.config.getoption("sample") is None
+    with lab("--vm", "--slots", "1", "--debian", "12,13" if whole else "12", mpi_runtime_tensorflow=whole):
         on("node1", "echo '/srv 192.0.2.1(ro,no_subtree_check)' > /etc/exports")
         # By default, each restart of the server would cost 90 seconds.
         on(
@@ -43,6 +46,16 @@ def test_validation_passes_over_real_nfs():
     assert [host["system"].split()[2] for host in report["target"]["hosts"]] == ["12", "13", "12"]
 
 
+@pytest.mark.core
+def test_the_founding_job_runs_from_the_share():
+    wait_for_the_share()
+    script = (ROOT / "examples/mpi/scatter.py").read_text()
+    on("node2", f"echo {shlex.quote(script)} | runuser -u mpi -- tee /var/nfs/scatter.py")
+    job = "mpiexec -f /var/nfs/machinefile python /var/nfs/scatter.py"
+    assert on("node1", f"su --login mpi -c '{job}'") == "3 ranks on 3 hosts agree\n"
+
+
+@pytest.mark.core
 def test_root_on_a_client_is_squashed():
     assert as_mpi("node2", "umask 077; echo result > /var/nfs/private")
     assert not works_on("node2", "cat /var/nfs/private")
@@ -97,7 +110,13 @@ def test_clients_boot_while_the_server_is_down_and_all_comes_back():
     assert changes(playbook()) == 0
 
 
+@pytest.mark.core
 def test_teardown_keeps_files_and_other_peoples_lines():
+    wait_for_the_share()
+    on("node3", "systemd-run --quiet --unit reader --working-directory /var/nfs sleep 600")
+    busy = clusterproof("teardown", "--lab", "--yes")
+    on("node3", "systemctl stop reader")
+    assert (busy.returncode, "node3: is still running sleep" in busy.stderr) == (2, True), busy.stderr
     succeeds("teardown", "--lab", "--yes")
     assert not works_on("node2", "findmnt /var/nfs || grep nfs /etc/fstab")
     assert "tmpfs /mnt" in on("node2", "cat /etc/fstab")

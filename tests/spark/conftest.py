@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from tests.labs import need
 from tests.spark.lab import cluster, tools
-from tests.spark.lab.sandbox import sandbox
 from tests.spark.standin import databricks
 from tests.support import report_of
 
@@ -17,14 +17,9 @@ def no_real_workspace(monkeypatch):
 
 @pytest.fixture(scope="package")
 def lab(tmp_path_factory):
-    if lacking := cluster.missing():
-        pytest.skip(f"the lab needs {lacking}")
-    python = tools.runtime()
+    need("java", root=True)
     tools.fashion_mnist()  # while there is still a network
-    with sandbox(tmp_path_factory.mktemp("spark")) as box:
-        spark = cluster.Cluster(box, python)
-        spark.start()
-        box.create_buckets()
+    with cluster.running(tmp_path_factory.mktemp("spark")) as spark:
         yield spark
 
 

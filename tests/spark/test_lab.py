@@ -18,9 +18,8 @@ from clusterproof.spark.target import from_stack
 from tests.data.stores import ABFSS, S3, SECRET
 from tests.spark.lab import tools
 from tests.spark.lab.cluster import HERE, HOSTS, MASTER
-from tests.spark.lab.sandbox import wait_until
 from tests.spark.standin import TOKEN
-from tests.support import COMMAND, clusterproof, metrics, named, report_of, statuses
+from tests.support import COMMAND, clusterproof, metrics, named, report_of, statuses, wait_until
 
 pytestmark = pytest.mark.lab
 
@@ -37,6 +36,7 @@ for save in (
 """
 
 
+@pytest.mark.core
 def test_plain_tensorflow_fails_on_the_mount_as_in_the_founding_case(lab):
     _, output = lab.sandbox.run(lab.python, "-c", PLAIN_CHECKPOINT, lab.mount / "founding/plain")
     errors = [line for line in output.splitlines() if line.startswith("UnknownError")]
@@ -48,6 +48,7 @@ def test_plain_tensorflow_fails_on_the_mount_as_in_the_founding_case(lab):
 
 
 @pytest.mark.faults
+@pytest.mark.core
 def test_founding_case_converts_reads_s3_trains_and_resumes_on_that_mount(lab, scorecard):
     mount = lab.mount / "founding/case"
     seen = lab.sandbox.from_outside(mount)

@@ -17,9 +17,8 @@ from clusterproof.programs import MARKER
 from clusterproof.report.terminal import Terminal
 from clusterproof.spark.target import from_profile, from_stack
 from clusterproof.spark.workspace import Workspace, result_of
-from tests.spark.lab.sandbox import wait_until
 from tests.spark.standin import TOKEN, cluster, databricks
-from tests.support import COMMAND, named, statuses
+from tests.support import COMMAND, named, statuses, wait_until
 
 CENSUS = {"executors": 2, "slots": 2, "spark": "4.0.0", "dynamic_allocation": False, "worker_reuse": True}
 EXECUTOR = {"kind": "executor", "python": "3.12.3", "interpreter": "python", "tensorflow": ""}

@@ -1,1 +1,1 @@
-"""A real one-node Kubernetes in namespaces of its own, with no route out."""
+"""A real Kubernetes in namespaces of its own, with no route out."""

@@ -1,6 +1,6 @@
-# The lab's one node. Runs as the child of PID 1 in fresh namespaces, in the folder that becomes /var/lib.
+# The switch, the control plane and $1 nodes. Runs as the child of PID 1 in fresh namespaces, in the lab's folder.
 set -eu
-NODE=10.77.0.1
+CONTROL=10.77.0.1
 
 mount --bind . /var/lib
 mount --bind log /var/log
@@ -34,38 +34,36 @@ for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/p
     echo "${setting#*=}" >"$file"
     [ ! -e "/proc/sys/${setting%=*}" ] || mount --bind "$file" "/proc/sys/${setting%=*}"
 done
-mount --make-rshared /
 
 ip link set lo up
-ip link add eth0 type veth peer name eth0-end
-ip address add $NODE/24 dev eth0
-ip link set eth0-end up
-ip link set eth0 up
-ip route add 10.96.0.0/16 dev eth0
-echo 1 >/proc/sys/net/ipv4/ip_forward
-echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables
+ip link add switch up address 02:77:00:00:01:00 type bridge
+ip address add $CONTROL/24 dev switch
+for number in $(seq "$1"); do
+    ip route add "10.244.$number.0/24" via "10.77.0.$((10 + number))"
+    (cd "../node$number" && exec unshare --net --mount --uts sh ../etc/node.sh "$number" "$1") &
+done
+# Services and load balancers are the first node's to answer for.
+ip route add 10.96.0.0/16 via 10.77.0.11
+ip route add 10.77.0.80/28 via 10.77.0.11
 
 start() {
     "$@" >"/var/log/$1.log" 2>&1 &
 }
 component="--kubeconfig=kubeconfig --leader-elect=false --secure-port=0"
 
-start containerd --config containerd.toml
 start etcd --data-dir /run/etcd
-start kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address=$NODE \
+start kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address=$CONTROL \
     --service-cluster-ip-range=10.96.0.0/16 --tls-cert-file=lab.crt --tls-private-key-file=lab.key \
     --client-ca-file=lab.crt --token-auth-file=tokens.csv --authorization-mode=Node,RBAC \
     --service-account-issuer=https://lab.invalid --service-account-key-file=lab.key \
     --service-account-signing-key-file=lab.key --kubelet-preferred-address-types=InternalIP \
     --kubelet-client-certificate=lab.crt --kubelet-client-key=lab.key
-until kubectl --kubeconfig=kubeconfig get --raw=/readyz >/dev/null 2>&1; do sleep 1; done
+until kubectl --kubeconfig=kubeconfig get --raw=/readyz >/dev/null 2>&1; do sleep 0.5; done
 start kube-controller-manager $component --service-account-private-key-file=lab.key --root-ca-file=lab.crt
 start kube-scheduler $component
-start kubelet --kubeconfig=kubeconfig --config=kubelet.yaml --node-ip=$NODE
-start kube-proxy --config=kube-proxy.yaml
 start coredns -conf Corefile
 KUBECONFIG=kubeconfig start traefik --global.checknewversion=false --global.sendanonymoususage=false \
     --entrypoints.web.address=:80 --entrypoints.websecure.address=:443 --entrypoints.websecure.http.tls=true \
-    --providers.kubernetesingress.ingressendpoint.ip=$NODE --providers.providersthrottleduration=100ms
+    --providers.kubernetesingress.ingressendpoint.ip=$CONTROL --providers.providersthrottleduration=100ms
 kubectl --kubeconfig=kubeconfig apply -f cluster.yaml
 wait

@@ -1,41 +1,37 @@
 """Starts the lab, moves the caller into its network, and removes it all again."""
 
 import base64
-import ctypes
 import json
-import os
 import secrets
+import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import yaml
 
 from tests.kube.lab import cgroups, image, tools
-from tests.kube.lab.tools import run
-from tests.support import CACHE
+from tests.labs import need, network_of, run
+from tests.support import CACHE, wait_until
 
-NODE, ADDRESS = "lab", "10.77.0.1"
+NODE, ADDRESS = "node1", "10.77.0.1"
 HERE = Path(__file__).parent
 NAMESPACES = ["--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--fork", "--kill-child", "--mount-proc"]
 JOIN_CGROUPS = 'for group in $CGROUPS; do echo $$ >"$group/cgroup.procs"; done; exec "$@"'
-
-
-def until(condition, what, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {what} after {seconds} s"
-        time.sleep(0.5)
-    return result
+ON_NODE = """#!/bin/sh
+pid=$(cat {folder}/"$1"/pid 2>/dev/null) && [ $# -gt 1 ] || {{ echo "usage: on-node {names} COMMAND..." >&2; exit 2; }}
+shift
+exec nsenter --net={proc}/"$pid"/ns/net --uts={proc}/"$pid"/ns/uts "$@"
+"""
 
 
 class Lab:
-    def __init__(self, folder, pid):
-        self.folder, self.pid = folder, pid
+    def __init__(self, folder, pid, nodes):
+        self.folder, self.pid, self.nodes = folder, pid, nodes
         self.kubeconfig = folder / "etc/kubeconfig"
         self.certificate, self.key = folder / "etc/lab.crt", folder / "etc/lab.key"
 
@@ -56,7 +52,19 @@ class Lab:
         return sorted(self.kubectl("get", kinds, "-n", namespace, "-o", "name").stdout.split())
 
     def on_node(self, *command):
-        return run("nsenter", f"--target={self.pid}", "--mount", "--pid", *command)
+        """Run `command` among the first node's mounts."""
+        inside = ["nsenter", f"--target={(self.folder / NODE / 'pid').read_text().strip()}", "--mount"]
+        return run("nsenter", f"--target={self.pid}", "--mount", "--pid", *inside, *command)
+
+    def commands(self):
+        """A folder with kubectl and on-node."""
+        folder = self.folder / "bin"
+        folder.mkdir()
+        (folder / "kubectl").symlink_to(tools.kubernetes() / "bin/kubectl")
+        places = {"folder": shlex.quote(str(self.folder)), "proc": f"/proc/{self.pid}/root/proc"}
+        (folder / "on-node").write_text(ON_NODE.format(names="|".join(self.nodes), **places))
+        (folder / "on-node").chmod(0o755)
+        return folder
 
     def advertise_gpus(self, count):
         """GPUs for the scheduler alone."""
@@ -66,7 +74,7 @@ class Lab:
 
     def add_disk(self, name):
         """A volume that the default StorageClass can bind. Returns its folder."""
-        disk = self.folder / "disks" / name
+        disk = self.folder / NODE / "disks" / name
         disk.mkdir(parents=True)
         here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [NODE]}]}
         spec = {
@@ -80,53 +88,69 @@ class Lab:
         return disk
 
     def is_ready(self):
-        query = "jsonpath={.status.conditions[-1].status}{.spec.taints}"
-        node = self.kubectl("get", "node", NODE, "-o", query, check=False)
-        return node.stdout == "True" and self.get("storageclass", "local")
+        query = "jsonpath={range .items[*]}{.status.conditions[-1].status}{.spec.taints}{end}"
+        nodes = self.kubectl("get", "nodes", "-o", query, check=False)
+        accounts = self.kubectl("get", "serviceaccount", "default", check=False)
+        return (
+            nodes.stdout == "True" * len(self.nodes) and not accounts.returncode and self.get("storageclass", "local")
+        )
 
 
 @contextmanager
-def running():
+def running(size=1):
     """A lab that is ready. Meanwhile the calling thread, and all that it starts, can reach the lab and nothing else."""
-    store, runtime = image.store(), tools.runtime()
-    path = f"{tools.kubernetes()}/bin:{runtime}/usr/bin:{runtime}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
+    need("apt-get", "ip", "micromamba", "mmdebstrap", "nft", "openssl", "pgrep", root=True)
+    with ThreadPoolExecutor() as pool:
+        programs, store = pool.map(lambda fetch: fetch(), [tools.kubernetes, image.store])
+    runtime, nodes = tools.runtime(), [f"node{number}" for number in range(1, size + 1)]
+    path = f"{programs}/bin:{runtime}/usr/bin:{runtime}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kube-lab-", dir=CACHE)))
-        _furnish(folder, store, runtime)
+        _furnish(folder)
         groups = cgroups.create(folder.name)
-        stack.callback(until, lambda: cgroups.remove(groups), "the lab's cgroups to empty")
+        stack.callback(wait_until, lambda: cgroups.remove(groups), "the lab's cgroups to empty")
+        for node in nodes:
+            _furnish_node(folder / node, store, runtime)
+            cgroups.create(f"{folder.name}/{node}")
         # If the tests are killed, the kernel ends `unshare`, and with it PID 1 and all the rest.
         command = ["setpriv", "--pdeathsig", "KILL", "unshare", *NAMESPACES, "catatonit", "sh", HERE / "boot.sh"]
-        node = subprocess.Popen(
-            ["sh", "-ec", JOIN_CGROUPS, "lab", *command],
+        holder = subprocess.Popen(
+            ["sh", "-ec", JOIN_CGROUPS, "lab", *command, str(size)],
             cwd=folder,
             env={"PATH": path, "HOME": "/var/lib", "CGROUPS": " ".join(map(str, groups))},
             stdin=subprocess.DEVNULL,
             stdout=stack.enter_context((folder / "log/boot.log").open("w")),
             stderr=subprocess.STDOUT,
+            start_new_session=True,  # so that after Ctrl-C it is still there for others to tidy up in
         )
-        stack.callback(node.wait)
-        stack.callback(node.send_signal, signal.SIGKILL)
+        stack.callback(holder.wait)
+        stack.callback(holder.send_signal, signal.SIGKILL)
         try:
-            until(lambda: node.poll() is not None or (folder / "log/etcd.log").exists(), "the lab's network")
-            assert node.poll() is None, "the lab ended while it started"
-            lab = Lab(folder, int(run("pgrep", "-P", node.pid)))
-            stack.enter_context(_network_of(lab.pid))
-            until(lab.is_ready, "the lab's node")
+            wait_until(lambda: holder.poll() is not None or (folder / "log/etcd.log").exists(), "the lab's network")
+            assert holder.poll() is None, "the lab ended while it started"
+            lab = Lab(folder, int(run("pgrep", "-P", holder.pid)), nodes)
+            stack.enter_context(network_of(lab.pid))
+            wait_until(lab.is_ready, "the lab's nodes")
         except AssertionError as error:
-            error.add_note(run("tail", "-n", "8", *sorted(folder.glob("log/*.log"))))
+            error.add_note(run("tail", "-n", "8", *folder.glob("log/*.log"), *folder.glob("node*/log/*.log")))
             raise
         yield lab
 
 
-def _furnish(folder, store, runtime):
-    (folder / "log").mkdir()
+def _furnish_node(folder, store, runtime):
+    (folder / "log").mkdir(parents=True)
     (folder / "cni-plugins").symlink_to(runtime / "usr/lib/cni")
+    shutil.copytree(folder.parent / "etc", folder / "etc")
     # Layers never change, so links serve; containerd's databases do change.
     run("cp", "-al", store, folder / "containerd")
     for database in store.glob("*/*.db"):
         run("cp", "--remove-destination", database, folder / "containerd" / database.relative_to(store))
+
+
+def _furnish(folder):
+    (folder / "log").mkdir()
     etc = shutil.copytree(HERE / "etc", folder / "etc")
+    shutil.copy(HERE / "node.sh", etc)
     subject = ["-subj", "/CN=lab", "-addext", f"subjectAltName=IP:{ADDRESS},IP:10.96.0.1,DNS:gpu.k8s"]
     files = ["-keyout", "lab.key", "-out", "lab.crt"]
     run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files, cwd=etc)
@@ -143,17 +167,3 @@ def _furnish(folder, store, runtime):
         "current-context": "lab",
     }
     (etc / "kubeconfig").write_text(yaml.safe_dump(kubeconfig))
-
-
-@contextmanager
-def _network_of(pid):
-    def enter(namespace):
-        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
-            raise OSError(os.strerror(ctypes.get_errno()))
-
-    with Path("/proc/thread-self/ns/net").open() as ours, Path(f"/proc/{pid}/ns/net").open() as theirs:
-        enter(theirs)
-        try:
-            yield
-        finally:
-            enter(ours)

@@ -8,7 +8,7 @@ import sys
 import tarfile
 
 from tests.kube.lab import tools
-from tests.kube.lab.tools import run
+from tests.labs import cached, run
 
 TENSORFLOW = "2.17.0"
 IMAGE = f"lab.invalid/tensorflow:{TENSORFLOW}-jupyter"
@@ -27,7 +27,7 @@ kill $! && wait $!
 
 
 def store():
-    return tools.cached("images", [WHEELS, SYSTEM, IMAGE, PAUSE], _build) / "containerd"
+    return cached("kube-images", [WHEELS, SYSTEM, IMAGE, PAUSE], _build) / "containerd"
 
 
 def _build(folder):

@@ -9,11 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from clusterproof.lab.layout import INVENTORY, is_running
+from clusterproof.lab.control import ssh_command
+from clusterproof.lab.layout import INVENTORY, Lab, is_running
 from clusterproof.lab.prerequisites import obstacle
+from tests.labs import from_conda
 from tests.support import ROOT, clusterproof, report_of
 
 NODES = ["node1", "node2", "node3"]
+PREFIX = "/opt/mpich-3.2.1"
+
+
+def old_mpich():
+    """A folder with MPICH 3.2.1, whose ch3 device shows founding case 1. It works once copied to PREFIX."""
+    return from_conda("mpich", "mpich=3.2.1", "libgfortran4", "libgomp", flags=["--relocate-prefix", PREFIX])
 
 
 def need_lab():
@@ -40,12 +48,22 @@ def lab(*flags, **variables):
         succeeds("lab", "down")
 
 
+def _ssh(host, command):
+    """As `lab ssh` does it, without the start of a Python."""
+    login = ssh_command(Lab.load().node(host))
+    return subprocess.run(
+        [*login, "--", command], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=900
+    )
+
+
 def on(host, command):
-    return succeeds("lab", "ssh", host, "--", command)
+    result = _ssh(host, command)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def works_on(host, command):
-    return clusterproof("lab", "ssh", host, "--", command).returncode == 0
+    return _ssh(host, command).returncode == 0
 
 
 def inventory_with(folder, hosts, **variables):

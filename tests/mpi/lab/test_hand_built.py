@@ -9,11 +9,10 @@ import pytest
 
 from clusterproof.lab import images
 from clusterproof.lab.layout import SSH_CONFIG, STATE
-from tests.mpi.lab.hosts import NODES, inventory_with, lab, on, works_on
-from tests.support import CACHE, COMMAND, ROOT, clusterproof, metrics, named, report_of, statuses, wait_until
+from tests.mpi.lab.hosts import NODES, PREFIX, inventory_with, lab, old_mpich, on, works_on
+from tests.support import COMMAND, ROOT, clusterproof, metrics, named, report_of, statuses, wait_until
 
 pytestmark = pytest.mark.lab
-PREFIX = "/opt/mpich-3.2.1"
 NAMES = "".join(f"10.77.0.{11 + index} {node}\n" for index, node in enumerate(NODES))
 BY_HAND = f"""set -e
 printf '127.0.0.1 localhost\n{NAMES}' > /etc/hosts
@@ -26,17 +25,6 @@ echo 'export PATH={PREFIX}/bin:/opt/env/bin:$PATH LD_LIBRARY_PATH={PREFIX}/lib' 
 REJECT = "table inet fault { chain input { type filter hook input priority 0; iif lo accept; tcp dport != { 22, 30000-30009 } ct state new reject with tcp reset; }; }"  # noqa: E501
 
 
-def old_mpich():
-    folder = CACHE / "mpich-3.2.1"
-    if not (folder / "bin/mpiexec").exists():
-        if not shutil.which("micromamba"):
-            pytest.skip("micromamba is needed to fetch MPICH 3.2.1")
-        packages = ["mpich=3.2.1", "libgfortran4", "libgomp"]
-        create = ["micromamba", "create", "-qy", "-p", folder, "--relocate-prefix", PREFIX, "-c", "conda-forge"]
-        subprocess.run([*create, *packages], check=True, timeout=600)
-    return subprocess.run(["tar", "-c", "-C", folder, "bin", "lib"], check=True, capture_output=True).stdout
-
-
 def send(host, command, data):
     subprocess.run([*COMMAND, "lab", "ssh", host, "--", command], input=data, check=True, timeout=300)
 
@@ -44,7 +32,7 @@ def send(host, command, data):
 @pytest.fixture(scope="module")
 def machinefile():
     """As people do it: the paths are set only for interactive shells."""
-    mpich = old_mpich()
+    mpich = subprocess.run(["tar", "-c", "-C", old_mpich(), "bin", "lib"], check=True, capture_output=True).stdout
     with lab():
         setting_up = [subprocess.Popen([*COMMAND, "lab", "ssh", node, "--", BY_HAND]) for node in NODES]
         assert [process.wait(600) for process in setting_up] == [0, 0, 0]
@@ -82,6 +70,7 @@ def assert_founding_case():
 
 
 @pytest.mark.faults
+@pytest.mark.core
 def test_founding_case_through_the_loopback_name(machinefile, scorecard):
     on("node2", "sed -i '1i 127.0.1.1 node2' /etc/hosts")
     assert_founding_case()

@@ -2,12 +2,16 @@
 
 import json
 import os
-import shutil
 import subprocess
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from unittest import SkipTest
 
-from tests.spark.lab.sandbox import listens, wait_until
+from tests.labs import need
+from tests.spark.lab import tools
+from tests.spark.lab.sandbox import listens, sandbox
+from tests.support import wait_until
 
 HERE = Path(__file__).parent
 HOSTS = ["worker1", "worker2"]
@@ -30,8 +34,8 @@ if "CLUSTERPROOF_RANK" in os.environ and os.path.exists(path):
 
 
 class Cluster:
-    def __init__(self, sandbox, python):
-        self.sandbox, self.python, self.folder = sandbox, python, sandbox.folder
+    def __init__(self, box, python):
+        self.sandbox, self.python, self.folder = box, python, box.folder
         self.mount, self.private, self.site = (self.folder / name for name in ("mnt", "private", "site"))
         for name in ("mnt", "private", "site", "backing", "conf", "tmp"):
             (self.folder / name).mkdir()
@@ -64,9 +68,12 @@ class Cluster:
             start(host, "unshare", "--uts", "--mount", "sh", "-c", script, host, *worker, env=environment)
         log = self.folder / "master.log"
         wait_until(lambda: log.read_text().count("Registering worker") >= len(HOSTS), "the workers")
+
+    @cached_property
+    def driver(self):
         environment = {**self.environment, "PYSPARK_PYTHON": str(self.python)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.driver = start("driver", self.python, HERE / "shared_driver.py", MASTER, env=environment, **pipes)
+        return self.sandbox.start("driver", self.python, HERE / "shared_driver.py", MASTER, env=environment, **pipes)
 
     def execute(self, script, parameters):
         """Run a Python file as Databricks does, on a context that outlives it. Returns its logs and its error."""
@@ -94,6 +101,14 @@ class Cluster:
         return [line for line in lines if "programs.pyz" in line]
 
 
-def missing():
-    """What this machine lacks to run the cluster, if anything."""
-    return "java" if not shutil.which("java") else "" if Path("/dev/fuse").exists() else "/dev/fuse"
+@contextmanager
+def running(folder):
+    need("java", root=True)
+    if not Path("/dev/fuse").exists():
+        raise SkipTest("this lab needs /dev/fuse")
+    python = tools.runtime()
+    with sandbox(folder) as box:
+        spark = Cluster(box, python)
+        spark.start()
+        box.create_buckets()
+        yield spark

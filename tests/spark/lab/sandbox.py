@@ -1,29 +1,19 @@
 """The lab's namespaces, and the object stores in them."""
 
-import ctypes
 import os
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
-
-import pytest
+from unittest import SkipTest
 
 from tests.data.stores import ABFSS, S3, credentials
+from tests.labs import need, network_of
 from tests.spark.lab import tools
+from tests.support import wait_until
 
-CLONE_NEWNET = 0x40000000
 S3_PORT, BLOB_PORT = 8333, 10000
-
-
-def wait_until(condition, what, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.1)
-    return result
 
 
 def listens(port):
@@ -43,6 +33,7 @@ class Sandbox:
             process = subprocess.Popen(
                 ["nsenter", f"--target={self.init}", "--mount", "--pid", f"--wdns={self.folder}", *map(str, command)],
                 env={**os.environ, **self.environment, **(env or {})},
+                start_new_session=True,
                 **{"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **streams},
             )
         self.processes.append(process)
@@ -80,26 +71,20 @@ class Sandbox:
 @contextmanager
 def sandbox(folder):
     """Moves this thread, and so all that it starts, into a network with no route out, until the block ends."""
-    if os.geteuid():
-        pytest.skip("the lab needs root")
+    need("ip", "unshare", root=True)
     weed, azurite = tools.seaweedfs(), tools.azurite()
-    libc = ctypes.CDLL(None, use_errno=True)
-    with Path("/proc/thread-self/ns/net").open() as home:
-        if libc.unshare(CLONE_NEWNET):
-            pytest.skip(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
+    # The shell reaps orphans, and ends when this process does, however that happens.
+    first = "ip link set lo up && echo && cat; true"
+    command = ["unshare", "--net", "--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-c", first]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as holder:
+        if not holder.stdout.readline():
+            raise SkipTest("this lab needs namespaces")
+        lab = Sandbox(folder, int(Path(f"/proc/{holder.pid}/task/{holder.pid}/children").read_text()))
         try:
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-            # The shell reaps orphans, and ends when this process does, however that happens.
-            command = ["unshare", "--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-c", "echo; cat; true"]
-            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-                assert holder.stdout.readline(), "unshare failed"
-                lab = Sandbox(folder, int(Path(f"/proc/{holder.pid}/task/{holder.pid}/children").read_text()))
-                try:
-                    lab.start_stores(weed, azurite)
-                    yield lab
-                finally:
-                    holder.stdin.close()
-                    for process in lab.processes:
-                        process.wait(60)
+            with network_of(lab.init):
+                lab.start_stores(weed, azurite)
+                yield lab
         finally:
-            assert libc.setns(home.fileno(), CLONE_NEWNET) == 0
+            holder.stdin.close()
+            for process in lab.processes:
+                process.wait(60)

@@ -4,6 +4,7 @@ authentication: {x509: {clientCAFile: lab.crt}}
 tlsCertFile: lab.crt
 tlsPrivateKeyFile: lab.key
 cgroupDriver: cgroupfs
+cgroupRoot: /nodeNUMBER
 failCgroupV1: false
 failSwapOn: false
 protectKernelDefaults: true

@@ -7,18 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.mpi.lab.hosts import NODES, inject_and_score, lab, on, playbook, succeeds, works_on
+from tests.mpi.lab.hosts import NODES, inject_and_score, on, succeeds, works_on
 from tests.support import COMMAND, clusterproof, named, report_of, statuses, wait_until
 
-pytestmark = [pytest.mark.lab, pytest.mark.faults]
+pytestmark = pytest.mark.lab
 NODE1, NODE2 = ["node1"], ["node2"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with lab("--slots", "2", mpi_runtime_tensorflow=False):
-        playbook()
-        yield
 
 
 def leftovers():
@@ -46,6 +39,7 @@ def test_an_ended_validation_leaves_nothing_on_the_hosts(ending):
     wait_until(lambda: not leftovers(), seconds=30)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize(
     ("cause", "form", "hosts", "repair"),
     [
@@ -80,11 +74,13 @@ def test_fault(scorecard, cause, form, hosts, repair):
     inject_and_score(scorecard, cause, form, hosts, "--quick", repair=repair)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize(("cause", "hosts"), [("slow-host", NODE2), ("slow-link", ["node2", "node3"])])
 def test_slowness(scorecard, cause, hosts):
     inject_and_score(scorecard, cause, "shaped", hosts, "--quick")
 
 
+@pytest.mark.faults
 def test_baseline_notices_a_host_that_became_slow(tmp_path):
     succeeds("validate", "--lab", "--quick", "--json", tmp_path / "before.json")
     succeeds("lab", "break", "slow-host", "node3")
@@ -93,6 +89,7 @@ def test_baseline_notices_a_host_that_became_slow(tmp_path):
     assert any(cause == "slower-than-baseline" and "node3" in hosts for cause, hosts in named(report))
 
 
+@pytest.mark.faults
 def test_two_faults_at_once_are_both_named():
     faults = [("firewall-or-port-range", "node3", "--form", "reject"), ("python-env-differs", "node2")]
     for fault in faults:
@@ -103,6 +100,7 @@ def test_two_faults_at_once_are_both_named():
     assert named(report, "fail") == [("firewall-or-port-range", ["node3"]), ("python-env-differs", NODE2)]
 
 
+@pytest.mark.core
 def test_fix_asks_first_and_keeps_a_copy():
     succeeds("lab", "break", "loopback-hostname", "node3")
     unasked = clusterproof("validate", "--lab", "--only", "mpi.names", "--fix")
@@ -113,6 +111,7 @@ def test_fix_asks_first_and_keeps_a_copy():
     assert on("node3", "head -qn 1 /etc/hosts.*~") == "127.0.1.1 node3\n"
 
 
+@pytest.mark.faults
 def test_a_fault_that_no_rule_explains_is_unknown_with_evidence():
     hook = "/opt/clusterproof/lib/python3.11/site-packages/fault.pth"
     on("node3", f"""echo 'import os; "PMI_RANK" in os.environ and os.abort()' > {hook}""")
@@ -122,6 +121,7 @@ def test_a_fault_that_no_rule_explains_is_unknown_with_evidence():
     assert report["findings"][0]["evidence"]
 
 
+@pytest.mark.faults
 def test_a_stopped_host(scorecard):
     succeeds("lab", "stop", "node3")
     report = report_of("validate", "--lab")
