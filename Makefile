@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 LAB := $(BIN)/python -m pytest -m lab $(if $(SAMPLE),--sample $(SAMPLE)) $(if $(SEED),--seed $(SEED))
+# The source as the wheel lays it out, which is how mypy and import-linter must see it.
+TREE := build/lint
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without bytecode, every start of TensorFlow, Ansible or an SDK would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,9 +22,10 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/mypy scripts roles/*/files/*.py roles/*/filter_plugins/*.py benchmarks
-	$(BIN)/lint-imports --no-cache
+	rm -rf $(TREE) && mkdir -p $(TREE) && cp -Rp clusterproof scripts benchmarks $(TREE)
+	cp -Rp programs stacks $(TREE)/clusterproof && cp -p roles/*/files/*.py roles/*/filter_plugins/*.py $(TREE)
+	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache .
+	cd $(TREE) && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
 	$(BIN)/ansible-lint --offline
 
 docs: install

@@ -87,7 +87,7 @@ def thirty_hosts() -> Iterator[Row]:
         many, few = validate(30, 1, "--quick"), validate(3, 1, "--quick")
         yield Row("verdict-growth", "s", lambda: seconds(*many), lambda: seconds(*few), (0, 10), warm_up=False)
 
-        (STATE / "share/programs.pyz").write_bytes(bundle(with_data=False))
+        (STATE / "share/programs.pyz").write_bytes(bundle())
         pair_by_pair = " && ".join(
             f"mpiexec -hosts node{a},node{b} python /var/nfs/programs.pyz links --bytes {BYTES}"
             for a, b in combinations(range(1, 17), 2)

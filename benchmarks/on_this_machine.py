@@ -12,12 +12,13 @@ from math import inf
 from pathlib import Path
 
 import numpy as np
-
-from benchmarks.row import BIN, HERE, Row, output, seconds
-from clusterproof.bundle import bundle, of_kind, records
-from clusterproof.data.verify import verify
+from clusterproof.programs.records import TRAINING, parse
 from clusterproof.programs.storage import open_store
 from clusterproof.programs.training.dataset import bundled_sample
+
+from benchmarks.row import BIN, HERE, Row, output, seconds
+from clusterproof.bundle import bundle
+from clusterproof.data.verify import verify
 
 
 def startup() -> Iterator[Row]:
@@ -33,7 +34,7 @@ def startup() -> Iterator[Row]:
 
 def training() -> Iterator[Row]:
     def speed(printed: str) -> float:
-        return float(min(worker["steps_per_second"] for worker in of_kind("training", records(printed))))
+        return float(min(worker["steps_per_second"] for worker in TRAINING.of(parse(printed))))
 
     def under_the_strategy() -> float:
         with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
@@ -46,7 +47,7 @@ def training() -> Iterator[Row]:
             return speed("".join(printed))
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "programs.pyz").write_bytes(bundle(with_data=True))
+        Path(folder, "programs.pyz").write_bytes(bundle("training"))
         program = (sys.executable, f"{folder}/programs.pyz", "training")
         over_mpi = (BIN / "mpiexec", "-n", "2", *program, "--team=mpi")
         yield Row(

@@ -5,13 +5,13 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from clusterproof.engine import in_background
+from clusterproof.layout import ROOT
 
-PACKAGE = Path(__file__).parent
 Event = Mapping[str, Any]
 
 _NOTING_ITS_PID = 'echo $$ > "$0/pid" && exec ansible-playbook "$@"'
@@ -35,7 +35,7 @@ def environment() -> dict[str, str]:
     }
     fixed = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
-        "ANSIBLE_ROLES_PATH": str((PACKAGE / "roles").resolve()),
+        "ANSIBLE_ROLES_PATH": str(ROOT / "roles"),
         "ANSIBLE_HOST_KEY_CHECKING": "true",
         "ANSIBLE_INVENTORY_UNPARSED_FAILED": "true",
         "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true",
@@ -45,6 +45,10 @@ def environment() -> dict[str, str]:
         "PYTHONWARNINGS": "ignore",
     }
     return defaults | dict(os.environ) | fixed
+
+
+def extra_vars(variables: Iterable[str]) -> list[str]:
+    return [f"--extra-vars={variable}" for variable in variables]
 
 
 def run(on_event: Callable[[Event], None], seconds: float, *arguments: str | Path) -> tuple[str, int]:

@@ -1,45 +1,33 @@
 """Packs `programs/` into one zip that any Python runs: `python programs.pyz NAME [ARGS]`."""
 
 import io
-import json
 import zipfile
+from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
-from typing import Any
 
-from clusterproof import programs
+from clusterproof.layout import ROOT
 
-Record = dict[str, Any]
+
+def bundle(program: str = "", files: Mapping[str, bytes] | None = None) -> bytes:
+    """The zip for one job. Only training gets the digits; with them it stays under the 1 MiB that a ConfigMap holds."""
+    return _bundle(program == "training", tuple((files or {}).items()))
+
+
+def in_bundle(name: str) -> str:
+    """Where a shipped file lies."""
+    return f"programs/shipped/{name}"
 
 
 @cache
-def bundle(*, with_data: bool) -> bytes:
-    """The zip; with the bundled digits it stays under the 1 MiB that a ConfigMap holds."""
-    folder = Path(programs.__file__).parent
+def _bundle(with_digits: bool, files: tuple[tuple[str, bytes], ...]) -> bytes:
+    members = {"__main__.py": b"from programs.entry import main\nmain()\n"}
+    for path in sorted((ROOT / "programs").rglob("*")):
+        if path.suffix == ".py" or (with_digits and path.suffix == ".xz"):
+            members[path.relative_to(ROOT).as_posix()] = path.read_bytes()
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        # A ZipInfo carries a fixed date, so the same programs give the same bytes.
-        archive.writestr(zipfile.ZipInfo("__main__.py"), "from programs.entry import main\nmain()\n")
-        for path in sorted(folder.rglob("*")):
-            if path.suffix == ".py" or (with_data and path.suffix == ".xz"):
-                method = zipfile.ZIP_DEFLATED if path.suffix == ".py" else zipfile.ZIP_STORED
-                archive.writestr(
-                    zipfile.ZipInfo(f"programs/{path.relative_to(folder).as_posix()}"), path.read_bytes(), method
-                )
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in (members | {in_bundle(name): content for name, content in files}).items():
+            # A ZipInfo carries a fixed date, so the same programs give the same bytes.
+            method = zipfile.ZIP_STORED if name.endswith(".xz") else zipfile.ZIP_DEFLATED
+            archive.writestr(zipfile.ZipInfo(name), content, method)
     return buffer.getvalue()
-
-
-def records(output: str) -> list[Record]:
-    """The records that a program emitted, out of whatever else it printed. A cut line is left out."""
-    found = []
-    for line in output.splitlines():
-        if programs.MARKER in line:
-            try:
-                found.append(json.loads(line.partition(programs.MARKER)[2]))
-            except json.JSONDecodeError:
-                continue
-    return found
-
-
-def of_kind(kind: str, emitted: list[Record]) -> list[Record]:
-    return [record for record in emitted if record["kind"] == kind]

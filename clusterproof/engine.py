@@ -1,23 +1,20 @@
-"""Runs a target's ladder of checks: in order, each under a deadline, skipping what rests on a failure."""
+"""Runs a target's checks in order, each under a deadline, skips what rests on a failure, and gives the verdict."""
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Generic, Protocol, TypeVar
 
 from clusterproof.errors import BadInput, CouldNotCheck, suggest
-from clusterproof.report.model import CheckResult, Finding, Report, Status, Verdict
+from clusterproof.report.model import CheckResult, Finding, Gap, Report, Status, Verdict
 from clusterproof.rules import unknown
 
 T = TypeVar("T")
-
-
-class Skip(Exception):
-    """Raised by a check that does not apply here, with the reason."""
 
 
 @dataclass
@@ -30,6 +27,30 @@ class Outcome:
     inconclusive: bool = False
 
 
+class Skip(Exception):
+    """Raised by a check that does not apply here, with the reason."""
+
+
+class NotChecked(Skip):
+    """Raised by a check that applies and cannot run. The report lists it under `not_checked`."""
+
+    def __init__(self, why: str, hosts: Sequence[str] = ()) -> None:
+        super().__init__(why)
+        self.hosts = list(hosts)
+
+
+class Failed(Exception):
+    """Ends a check early, with what it found."""
+
+    def __init__(self, summary: str, findings: list[Finding]) -> None:
+        super().__init__(summary)
+        self.findings = findings
+
+
+class Cancelled(Exception):
+    """Raised in a check's thread once its time is up."""
+
+
 @dataclass(frozen=True)
 class Check(Generic[T]):
     id: str
@@ -37,19 +58,39 @@ class Check(Generic[T]):
     run: Callable[[T], Outcome]
     deadline: float
     needs: tuple[str, ...] = ()  # checks that must have passed
+    unless: tuple[str, ...] = ()  # checks that must not have failed, though they may have been skipped
     after: tuple[str, ...] = ()  # checks that run first, whatever their result
-    quick: bool = True  # whether --quick includes it
+    quick: bool | Callable[[T], bool] = True  # whether --quick includes it; a function is asked when its turn comes
+    applies: Callable[[T], bool] = lambda _: True  # whether leaving it out leaves something unchecked
+
+    def on(self, subject: T) -> "Check[Any]":
+        """This check, given `subject` in place of its target."""
+        return replace(self, run=lambda _: self.run(subject), applies=lambda _: self.applies(subject))
 
 
-class Target(Protocol):
-    """One kind of environment. `close` removes all that the checks made, even while one is still running."""
+class Target(ABC):
+    """Something to check."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []  # so far, so that a later check need not report their echoes
+        self.cancel = threading.Event()  # set while the running check must stop
 
     @property
+    @abstractmethod
     def checks(self) -> Sequence[Check[Any]]: ...
 
+    @abstractmethod
     def describe(self) -> dict[str, Any]: ...
 
-    def close(self) -> None: ...
+    def review(self, check_id: str, outcome: Outcome) -> None:  # noqa: B027 (optional)
+        """Add to a check's outcome, however that check ended."""
+
+    def gaps(self) -> list[Gap]:
+        """What was found and not tested, other than whole checks."""
+        return []
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Remove all that the checks made, even while one is still running."""
 
 
 class Progress(Protocol):
@@ -72,17 +113,27 @@ def in_background(function: Callable[..., T], *args: Any) -> Future[T]:
     return future
 
 
-def select(checks: Sequence[Check[T]], only: Collection[str], quick: bool) -> list[Check[T]]:
-    """The checks asked for and all that they rest on, in ladder order."""
+def pause(seconds: float, cancel: threading.Event) -> None:
+    """Sleep, or raise Cancelled."""
+    if cancel.wait(seconds):
+        raise Cancelled
+
+
+def full_id(name: str, checks: Sequence[Check[Any]]) -> str:
+    """The id that `--only` means. A shared check may be named without its target's prefix."""
     known = [check.id for check in checks]
-    for check_id in only:
-        if check_id not in known:
-            raise BadInput(f"--only {check_id}: this target has no such check", suggest(check_id, known))
-    wanted = set(only) or {check.id for check in checks if check.quick or not quick}
+    matching = [name] if name in known else [check_id for check_id in known if check_id.partition(".")[2] == name]
+    if len(matching) != 1:
+        raise BadInput(f"--only {name}: this target has no such check", suggest(name, known))
+    return matching[0]
+
+
+def with_prerequisites(checks: Sequence[Check[Any]], ids: Collection[str]) -> set[str]:
+    wanted = set(ids)
     for check in reversed(checks):
         if check.id in wanted:
-            wanted.update(check.needs, check.after)
-    return [check for check in checks if check.id in wanted]
+            wanted.update(check.needs, check.unless, check.after)
+    return wanted
 
 
 def prove(
@@ -91,60 +142,108 @@ def prove(
     *,
     only: Collection[str] = (),
     quick: bool = False,
+    strict: bool = False,
     patience: float = 1.0,
     command: str = "",
 ) -> Report:
     """Run the target's checks and close it. `patience` scales deadlines; `command` is what would rerun this."""
     started, clock = datetime.now(UTC), time.monotonic()
-    results: dict[str, CheckResult] = {}
-    findings: list[Finding] = []
+    run = _Run(target, patience, command)
     try:
-        for check in select(target.checks, only, quick):
-            unmet = [results[need] for need in check.needs if results[need].status not in ("pass", "warn")]
-            if unmet:
-                reason = unmet[0].summary if unmet[0].status == "skip" else f"needs {unmet[0].id}"
-                results[check.id] = CheckResult(id=check.id, status="skip", summary=reason)
-            else:
+        checks = target.checks
+        only = [full_id(name, checks) for name in only]
+        chosen = with_prerequisites(checks, only or [check.id for check in checks if not quick or check.quick is True])
+        left_out = []
+        for check in checks:
+            if check.id in chosen or (not only and callable(check.quick) and check.quick(target)):
                 with progress.running(check.title):
-                    results[check.id], found = _run(check, target, check.deadline * patience)
-                recheck = f"{command} --only {check.id}" if command else ""
-                findings += [finding.model_copy(update={"check": check.id, "recheck": recheck}) for finding in found]
-            progress.finished(results[check.id])
+                    result = run.check(check)
+                progress.finished(result)
+            else:
+                left_out.append(check)
+        why = f"left out by {'--only' if only else '--quick'}"
+        gaps = [*run.gaps, *(Gap(what=check.id, why=why) for check in left_out if check.applies(target))]
+        gaps += target.gaps()
         description = target.describe()
     finally:
+        target.cancel.set()
         target.close()
     return Report(
-        verdict=_verdict(results, only),
+        verdict=_verdict(run.results, only, [gap for gap in gaps if strict or gap.required]),
         target=description,
         started=started.isoformat(timespec="seconds"),
         seconds=round(time.monotonic() - clock, 2),
-        checks=list(results.values()),
-        findings=sorted(findings, key=lambda finding: finding.severity != "fail"),
+        checks=list(run.results.values()),
+        findings=sorted(target.findings, key=lambda finding: finding.severity != "fail"),
+        not_checked=gaps,
     )
 
 
-def _run(check: Check[T], target: T, deadline: float) -> tuple[CheckResult, list[Finding]]:
-    clock = time.monotonic()
-    future = in_background(check.run, target)
-    try:
-        if wait([future], deadline).done:
-            outcome = future.result()
+class _Run:
+    """The results so far."""
+
+    def __init__(self, target: Target, patience: float, command: str) -> None:
+        self.target, self.patience, self.command = target, patience, command
+        self.results: dict[str, CheckResult] = {}
+        self.gaps: list[Gap] = []
+        self._unstoppable = ""  # a check that went on after it was cancelled
+
+    def check(self, check: Check[Any]) -> CheckResult:
+        clock = time.monotonic()
+        try:
+            self._require(check)
+            outcome = self._outcome(check)
+        except Skip as reason:
+            result = CheckResult(id=check.id, status="skip", summary=str(reason))
+            if isinstance(reason, NotChecked) and check.applies(self.target):
+                self.gaps.append(Gap(what=check.id, why=str(reason), hosts=reason.hosts))
         else:
+            for finding in outcome.findings:
+                finding.check = check.id
+            self.target.review(check.id, outcome)
+            recheck = f"{self.command} --only {check.id}" if self.command else ""
+            self.target.findings += [
+                finding.model_copy(update={"check": check.id, "recheck": recheck}) for finding in outcome.findings
+            ]
+            seconds = round(time.monotonic() - clock, 2)
+            result = CheckResult(
+                id=check.id, status=_status(outcome), seconds=seconds, summary=outcome.summary, metrics=outcome.metrics
+            )
+            if result.status == "error":
+                self.gaps.append(Gap(what=check.id, why=outcome.summary.removeprefix("could not check: ")))
+        self.results[check.id] = result
+        return result
+
+    def _require(self, check: Check[Any]) -> None:
+        for earlier in (self.results[check_id] for check_id in (*check.needs, *check.unless)):
+            if earlier.status in ("fail", "error"):
+                raise NotChecked(f"needs {earlier.id}")
+            if earlier.status == "skip" and earlier.id in check.needs:
+                raise (NotChecked if any(gap.what == earlier.id for gap in self.gaps) else Skip)(earlier.summary)
+        if self._unstoppable:
+            raise NotChecked(f"{self._unstoppable} could not be stopped")
+
+    def _outcome(self, check: Check[Any]) -> Outcome:
+        deadline = check.deadline * self.patience
+        future = in_background(check.run, self.target)
+        if not wait([future], deadline).done:
+            self.target.cancel.set()
+            if wait([future], min(max(deadline, 5), 90)).done:
+                self.target.cancel.clear()
+            else:
+                self._unstoppable = check.id
             hang = unknown(f"{check.id} was still running after {deadline:.0f} s", "an answer before the deadline")
-            outcome = Outcome("timed out; on a slow cluster, raise --patience", [hang])
-    except Skip as reason:
-        return CheckResult(id=check.id, status="skip", summary=str(reason)), []
-    except CouldNotCheck as error:
-        outcome = Outcome(f"could not check: {error} {error.hint}".strip(), inconclusive=True)
-    except BadInput:
-        raise
-    except Exception as error:  # one broken check must not cost the user the rest of the report
-        outcome = Outcome(f"could not check: {type(error).__name__}: {error}", inconclusive=True)
-    seconds = round(time.monotonic() - clock, 2)
-    result = CheckResult(
-        id=check.id, status=_status(outcome), seconds=seconds, summary=outcome.summary, metrics=outcome.metrics
-    )
-    return result, outcome.findings
+            return Outcome("timed out; on a slow cluster, raise --patience", [hang])
+        try:
+            return future.result()
+        except Failed as failure:
+            return Outcome(str(failure), failure.findings)
+        except CouldNotCheck as error:
+            return Outcome(f"could not check: {error} {error.hint}".strip(), inconclusive=True)
+        except (Skip, BadInput):
+            raise
+        except Exception as error:  # one broken check must not cost the user the rest of the report
+            return Outcome(f"could not check: {type(error).__name__}: {error}", inconclusive=True)
 
 
 def _status(outcome: Outcome) -> Status:
@@ -155,9 +254,9 @@ def _status(outcome: Outcome) -> Status:
     return "warn" if outcome.findings else "pass"
 
 
-def _verdict(results: dict[str, CheckResult], only: Collection[str]) -> Verdict:
+def _verdict(results: dict[str, CheckResult], only: Collection[str], blocking: list[Gap]) -> Verdict:
     statuses = {result.status for result in results.values()}
     if "fail" in statuses:
         return "fail"
     asked_but_skipped = any(results[check_id].status == "skip" for check_id in only)
-    return "inconclusive" if "error" in statuses or statuses <= {"skip"} or asked_but_skipped else "pass"
+    return "inconclusive" if "error" in statuses or statuses <= {"skip"} or asked_but_skipped or blocking else "pass"

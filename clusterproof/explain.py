@@ -5,11 +5,13 @@ import gzip
 import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 from typing import cast
+
+from bs4.dammit import EncodingDetector
 
 from clusterproof.causes import Cause, catalogue
 from clusterproof.errors import BadInput
@@ -17,7 +19,6 @@ from clusterproof.programs.redaction import redact
 from clusterproof.report.model import Finding
 from clusterproof.report.text import listing, printable, safe
 from clusterproof.rules import excerpt
-from clusterproof.textfile import detect_encoding
 
 BLOCK = 1 << 20
 CONTEXT = 400  # characters kept on each side of a match in a long line
@@ -48,10 +49,12 @@ class Suspect:
 def blocks(stream: BufferedIOBase) -> Iterator[str]:
     """The stream as text, in pieces that end at a line's end where a line fits in one."""
     raw = stream.read(BLOCK)
-    decoder = codecs.getincrementaldecoder(detect_encoding(raw))(errors="replace")
+    _, marked = EncodingDetector.strip_byte_order_mark(raw)
+    decoder = codecs.getincrementaldecoder(marked or "utf-8")(errors="replace")
     rest = ""
     while raw:
-        whole, newline, rest = (rest + decoder.decode(raw)).rpartition("\n")
+        text = decoder.decode(raw).replace("\0", "").removeprefix("\ufeff")  # UTF-16 with no mark leaves NULs
+        whole, newline, rest = (rest + text).rpartition("\n")
         yield whole + newline
         if len(rest) > BLOCK:
             yield rest
@@ -60,9 +63,9 @@ def blocks(stream: BufferedIOBase) -> Iterator[str]:
     yield rest
 
 
-def suspects(log: Iterable[str]) -> list[Suspect]:
+def suspects(log: Iterable[str], ruled_out: Collection[str] = ()) -> list[Suspect]:
     """The causes that the pieces of a log point to, likeliest first."""
-    candidates = [Suspect(cause) for cause in catalogue().values()]
+    candidates = [Suspect(cause) for cause in catalogue().values() if cause.id not in ruled_out]
     first_line = 1
     for piece in log:
         text = printable(piece)
@@ -128,18 +131,26 @@ def explain_file(name: str) -> list[Finding]:
         ) from error
     if not ending:
         raise BadInput(f"{'standard input' if name == '-' else name} is empty", "Capture errors too, with 2>&1.")
+    return findings or [_nothing_known(ending)]
+
+
+def explain_text(text: str) -> list[Finding]:
+    if not text.strip():
+        raise BadInput("the log is empty", "Capture errors too, with 2>&1.")
+    return explain([text]) or [_nothing_known(text[-2 * ENDING :])]
+
+
+def _nothing_known(ending: str) -> Finding:
     aftermath = re.search(r"assert \(!closed\)|BAD TERMINATION", ending)
     remark = f" '{aftermath.group()}' follows almost any kill and names no cause." if aftermath else ""
-    return findings or [
-        Finding(
-            cause="unknown",
-            found=f"No line of this log points to a known cause.{remark}",
-            expected="the first error of the job, which may be in another rank's or pod's output",
-            fix="Measure the cluster itself, with the Recheck command.",
-            evidence=excerpt(safe(ending)[-ENDING:], 6),
-            recheck="clusterproof validate TARGET",
-        )
-    ]
+    return Finding(
+        cause="unknown",
+        found=f"No line of this log points to a known cause.{remark}",
+        expected="the first error of the job, which may be in another rank's or pod's output",
+        fix="Measure the cluster itself, with the Recheck command.",
+        evidence=excerpt(safe(ending)[-ENDING:], 6),
+        recheck="clusterproof validate TARGET",
+    )
 
 
 def _lines_with(needle: bytes, folded: bytes, text: str) -> Iterator[tuple[int, str]]:

@@ -1,6 +1,6 @@
 """Reading and writing the files that people edit and keep."""
 
-import codecs
+import json
 import os
 import stat
 from contextlib import suppress
@@ -9,26 +9,12 @@ from pathlib import Path
 from clusterproof.errors import BadInput, CouldNotCheck
 
 
-def detect_encoding(start: bytes) -> str:
-    """The encoding of a file that begins with `start`; PowerShell and Notepad save UTF-16."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    first, second = start[0:64:2], start[1:64:2]
-    if second and all(first) and not any(second):
-        return "utf-16-le"
-    if second and all(second) and not any(first):
-        return "utf-16-be"
-    return "utf-8-sig"
-
-
 def decode(raw: bytes) -> str:
-    """Text with Unix line ends and no byte-order mark, however it was saved."""
-    try:
-        text = raw.decode(detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    """Text with Unix line ends and no byte-order mark, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    from bs4 import UnicodeDammit
+
+    # The first encoding that fits is taken. Detectors that guess by statistics misread files as short as ours.
+    text = UnicodeDammit(raw, [json.detect_encoding(raw), "cp1252", "latin-1"]).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
 
 

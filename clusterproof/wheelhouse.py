@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clusterproof.errors import CouldNotCheck
+from clusterproof.layout import ROOT
 
-CONSTRAINTS = Path(__file__).parent / "roles/mpi_runtime/files/constraints.txt"
+CONSTRAINTS = ROOT / "roles/mpi_runtime/files/constraints.txt"
 # Ubuntu 22.04, the oldest supported host, has glibc 2.35. pip does not infer the older tags from a newer one.
 _TAGS = ["manylinux1", "manylinux2010", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, 36))]
 

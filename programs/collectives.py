@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple
 
 from mpi4py import MPI
 
-from . import emit
+from .records import COLLECTIVE, MISMATCH, PROGRESS, Collective, Mismatch
 
 PERIOD = 251  # a prime, so that a block shifted by any power of two no longer matches
 TIMED_SECONDS = 0.25
@@ -95,7 +95,9 @@ def verify(name: str, size: int, received: bytearray, expected: bytes) -> None:
     if received != expected:
         index = next(i for i in range(0, len(expected), 8) if received[i : i + 8] != expected[i : i + 8])
         got, wanted = (array("d", bytes(data[index : index + 8]))[0] for data in (received, expected))
-        emit("mismatch", rank=world.rank, operation=name, bytes=size, element=index // 8, got=got, expected=wanted)
+        MISMATCH.emit(
+            Mismatch(rank=world.rank, operation=name, bytes=size, element=index // 8, got=got, expected=wanted)
+        )
 
 
 def scatter_double_gather() -> None:
@@ -133,12 +135,13 @@ def measure(name: str, size: int, most_repeats: int) -> None:
     times = [once() for _ in range(repeats)] or [first]
     if world.rank == 0:
         spread = (max(times) - min(times)) / statistics.median(times) if len(times) > 1 else None
-        emit("collective", operation=name, size=size, bytes=total * 8, seconds=statistics.median(times), spread=spread)
+        seconds = statistics.median(times)
+        COLLECTIVE.emit(Collective(operation=name, size=size, bytes=total * 8, seconds=seconds, spread=spread))
 
 
 def announce(name: str, size: int) -> None:
     if world.rank == 0:
-        emit("progress", stage=f"{name} of {size} bytes")
+        PROGRESS.emit({"stage": f"{name} of {size} bytes"})
 
 
 def main(arguments: list[str]) -> None:
@@ -151,4 +154,3 @@ def main(arguments: list[str]) -> None:
     for size in settings.sizes:
         for name in settings.operations:
             measure(name, size, settings.repeats)
-    emit("done")

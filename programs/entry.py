@@ -1,4 +1,4 @@
-"""`python programs.pyz NAME [ARGS]` calls `main(ARGS)` of the module NAME."""
+"""`python programs.pyz NAME [ARGS]` calls `main(ARGS)` of the module NAME, and records how that ended."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import os
 import sys
 import traceback
 
-from . import emit, workspace
+from . import team, workspace
+from .records import FINISHED, RAISED
 from .redaction import redact
 
 
@@ -15,10 +16,11 @@ def main() -> None:
     name, *arguments = sys.argv[1:]
     workspace.join_job()
     try:
+        team.meet()
         importlib.import_module(f".{name}", __package__).main(arguments)
     except Exception as error:
         trace = redact(traceback.format_exc())
-        emit("exception", error=redact(f"{type(error).__name__}: {error}"), traceback=trace)
+        RAISED.emit({"error": redact(f"{type(error).__name__}: {error}"), "traceback": trace})
         print(trace, file=sys.stderr)
         sys.stdout.flush()
         sys.stderr.flush()
@@ -27,3 +29,4 @@ def main() -> None:
         if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
             mpi.COMM_WORLD.Abort(1)
         os._exit(1)
+    FINISHED.emit({})

@@ -1,9 +1,7 @@
-"""Says that the launcher got a process this far. Uses no MPI."""
+"""Does nothing, so that its end shows that the runner got a process this far. Uses no MPI."""
 
 from __future__ import annotations
 
-from . import emit
-
 
 def main(arguments: list[str]) -> None:
-    emit("done")
+    pass

@@ -9,8 +9,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from . import emit
 from .collectives import pattern, verify
+from .records import LINK, PROGRESS, Link
 
 PINGS = 15
 TRANSFERS = 3
@@ -51,7 +51,8 @@ def measure(peer: int, size: int) -> None:
     pings, transfers = round_trips(peer, 8, PINGS), round_trips(peer, size, TRANSFERS)
     if world.rank < peer:
         spread = (max(transfers) - min(transfers)) / min(transfers)
-        emit("link", ranks=[world.rank, peer], latency=statistics.median(pings), seconds=min(transfers), spread=spread)
+        latency = statistics.median(pings)
+        LINK.emit(Link(ranks=[world.rank, peer], latency=latency, seconds=min(transfers), spread=spread))
 
 
 def rest(request: Any) -> None:
@@ -69,8 +70,7 @@ def main(arguments: list[str]) -> None:
     pairs = [[int(rank) for rank in pair.split("-")] for pair in settings.alone]
     peers = [sum(pair) - world.rank if world.rank in pair else None for pair in pairs]
     for peer in peers or [partner(world.rank, world.size, turn) for turn in range(min(world.size, settings.rounds))]:
-        emit("progress", stage="measuring links")
+        PROGRESS.emit({"stage": "measuring links"})
         if peer is not None:
             measure(peer, settings.bytes)
         rest(world.Ibarrier())
-    emit("done")

@@ -9,7 +9,7 @@ from typing import Iterable
 HIDDEN = "[hidden]"
 SHORTEST_VALUE = 8  # a shorter value of a variable is too likely to be an ordinary word
 
-_NAME = r"(?:token|secret|passw(?:or)?d|passphrase|(?:access|account|api|secret|private)[_-]?key|\bsig|signature)"
+_NAME = r"(?:token|secret|passw(?:or)?d|passphrase|_pass|(?:access|account|api|secret|private)[_-]?key|\bsig|signature)"
 _SECRET_VARIABLE = re.compile(r"(?:SECRET|TOKEN|PASSW(?:OR)?D|PASSPHRASE|_KEY|CONNECTION_STR)(?!.*_(?:FILE|PATH|DIR)$)")
 # Group 1 stays, and the rest of the match is hidden.
 _PATTERNS = [

@@ -1,6 +1,6 @@
 """Which file operations a checkpoint directory supports, and whether all workers see the same one.
 
-`try` leaves a token, `look` reads the others' once all have tried, and `clear` removes the scratch folder.
+Each worker tries the operations in a scratch folder, leaves a token there, reads the others', and removes the folder.
 """
 
 from __future__ import annotations
@@ -9,13 +9,16 @@ import argparse
 import fcntl
 import os
 import shutil
+import signal
+import sys
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
-from . import emit
+from . import team
+from .records import OPERATIONS, PROGRESS, REFUSAL, VIEW, Attempt
 from .storage import Folder, Store, failure, open_store
 
 CONTENT = b"clusterproof" * 100
@@ -74,7 +77,7 @@ def _read(store: Store, name: str) -> bytes:
         return file.read()
 
 
-def _attempt(action: Callable[[], Any], tries: int = 1) -> dict[str, Any]:
+def _attempt(action: Callable[[], Any], tries: int = 1) -> Attempt:
     errors = []
     for _ in range(tries):
         try:
@@ -84,7 +87,7 @@ def _attempt(action: Callable[[], Any], tries: int = 1) -> dict[str, Any]:
     return {"tries": tries, "failures": len(errors), "error": errors[0] if errors else None}
 
 
-def operations(store: Store, scratch: str, rank: int) -> dict[str, dict[str, Any]]:
+def operations(store: Store, scratch: str, rank: int) -> dict[str, Attempt]:
     token, spare = f"{scratch}/token-{rank}", f"{scratch}/{rank}/spare"
     with tempfile.TemporaryDirectory() as local:
         source = Path(local, "content")
@@ -125,30 +128,46 @@ def visible(store: Store, scratch: str, size: int, seconds: float) -> list[int]:
         time.sleep(0.5)
 
 
+def clear(store: Store, scratch: str, rank: int) -> None:
+    if isinstance(store, Folder):  # every worker clears, in case the directory is not shared
+        for _ in range(2):  # and so may find a folder that another is still emptying
+            shutil.rmtree(store.path(scratch), ignore_errors=True)
+    elif rank == 0:
+        with suppress(Exception):  # a store that refuses has been reported already
+            for name in open_store(store.path(scratch)).files():
+                store.remove(f"{scratch}/{name}")
+
+
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="storage_probe")
-    parser.add_argument("action", choices=["try", "look", "clear"])
+    parser.add_argument("action", choices=["try", "clear"])
     parser.add_argument("--dir", required=True)
     parser.add_argument("--token", required=True, help="names the scratch folder, the only one that is touched")
     parser.add_argument("--seconds", type=float, default=5)
     settings = parser.parse_args(arguments)
-    rank, size = int(os.environ.get("CLUSTERPROOF_RANK", 0)), int(os.environ.get("CLUSTERPROOF_SIZE", 1))
-    scratch = scratch_name(settings.token)
+    rank, scratch, store = team.rank(), scratch_name(settings.token), None
     try:
         store = open_store(settings.dir)
     except Exception as error:
-        emit("refusal", operation="open", error=failure(error))
-        return
-    if settings.action == "try":
-        emit("operations", rank=rank, results=operations(store, scratch, rank))
-    elif settings.action == "look":
-        emit("view", rank=rank, sees=visible(store, scratch, size, settings.seconds))
-    elif isinstance(store, Folder):  # every worker clears, in case the directory is not shared
-        for _ in range(2):  # and so may find a folder that another is still emptying
-            shutil.rmtree(store.path(scratch), ignore_errors=True)
-    elif rank == 0:
-        for name in open_store(store.path(scratch)).files():
-            store.remove(f"{scratch}/{name}")
+        REFUSAL.emit({"operation": "open", "error": failure(error)})
+    try:
+        if settings.action == "try":
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that a job that is ended still clears
+            probe(store, scratch, rank, settings.seconds)
+    finally:
+        if store:
+            clear(store, scratch, rank)
+
+
+def probe(store: Store | None, scratch: str, rank: int, seconds: float) -> None:
+    """A worker that could not open the store still passes the barriers, where the others wait for it."""
+    if store:
+        PROGRESS.emit({"stage": f"trying file operations in {store.location}"})
+        OPERATIONS.emit({"rank": rank, "results": operations(store, scratch, rank)})
+    team.barrier()
+    if store:
+        VIEW.emit({"rank": rank, "sees": visible(store, scratch, team.size(), seconds)})
+    team.barrier()
 
 
 def scratch_name(token: str) -> str:

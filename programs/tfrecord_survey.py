@@ -10,13 +10,14 @@ import os
 import time
 from typing import Any, Iterable
 
-from . import emit, tfexample
-from .storage import Store, failure, open_store
+from . import records, team, tfexample
+from .records import LISTING, REFUSAL, SHARD, Length, Listing, Schema, Shard
+from .storage import Folder, Store, failure, open_store
 from .tfrecord import Damage, Reader
 
 NOTES = (".json", ".txt", ".md", ".csv", ".yaml", ".yml", ".pbtxt", ".log", ".idx", ".index", "README", "LICENSE")
 MOST_LENGTHS = 3  # a feature with this many lengths is of variable length, and no more are counted
-MOST_FILES = 200  # for one executor: Databricks returns only 5 MB of a run's output
+MOST_FILES = 200  # for one worker: Databricks returns only 5 MB of a run's output
 
 
 def sort_out(names: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -29,7 +30,7 @@ def sort_out(names: Iterable[str]) -> tuple[list[str], list[str]]:
     return [name for name in visible if not name.endswith(NOTES)], [name for name in visible if name.endswith(NOTES)]
 
 
-def survey(store: Store, name: str, deadline: float = math.inf) -> dict[str, Any]:
+def survey(store: Store, name: str, deadline: float = math.inf) -> Shard:
     """One file's measurements. A damaged file is read twice: damage that moves was done on the way here."""
     first = _walk(store, name, deadline)
     if first["damage"]:
@@ -38,8 +39,9 @@ def survey(store: Store, name: str, deadline: float = math.inf) -> dict[str, Any
     return first
 
 
-def _walk(store: Store, name: str, deadline: float) -> dict[str, Any]:
-    tally, count, damage, whole = _Tally(), 0, None, True
+def _walk(store: Store, name: str, deadline: float) -> Shard:
+    tally, count, whole = _Tally(), 0, True
+    damage: records.Damage | None = None
     with store.open(name) as file:
         reader = Reader(file)
         try:
@@ -51,7 +53,7 @@ def _walk(store: Store, name: str, deadline: float) -> dict[str, Any]:
                     whole = False
                     break
         except Damage as error:
-            damage = {"kind": error.kind, "offset": error.offset, "record": count}
+            damage = {"kind": error.kind, "offset": error.offset, "record": count, "moves": False}
     tally.close()
     return {
         "file": store.path(name),
@@ -68,8 +70,8 @@ class _Tally:
     """How many records have each schema and each length, and the first of them. Runs of like records count at once."""
 
     def __init__(self) -> None:
-        self.schemas: dict[Any, dict[str, Any]] = {}
-        self.lengths: dict[str, dict[int, dict[str, int]]] = {}
+        self.schemas: dict[Any, Schema] = {}
+        self.lengths: dict[str, dict[int, Length]] = {}
         self._layout: tfexample.Layout | None = None
         self._offset = self._run = 0
 
@@ -96,25 +98,27 @@ class _Tally:
 
 
 def main(arguments: list[str]) -> None:
-    """On an executor: list the data, open it, and walk this executor's share for as long as allowed."""
+    """On a worker: list the data, open it, and walk this worker's share for as long as allowed."""
     parser = argparse.ArgumentParser(prog="tfrecord_survey")
     parser.add_argument("--data", required=True)
     parser.add_argument("--seconds", type=float, default=30)
     settings = parser.parse_args(arguments)
-    rank, size = int(os.environ.get("CLUSTERPROOF_RANK", 0)), int(os.environ.get("CLUSTERPROOF_SIZE", 1))
+    rank, size = team.rank(), team.size()
     deadline = time.monotonic() + settings.seconds
     try:
         store = open_store(settings.data)
         sizes = store.files()
         shards, notes = sort_out(sizes)
         digest = hashlib.sha256(json.dumps([(name, sizes[name]) for name in shards]).encode()).hexdigest()
-        emit("listing", files=len(shards), bytes=sum(sizes[name] for name in shards), digest=digest, notes=notes[:20])
-        for name in shards[:1]:  # an executor with no share must still show that it may read
+        exists = not isinstance(store, Folder) or os.access(store.location, os.F_OK)
+        total = sum(sizes[name] for name in shards)
+        LISTING.emit(Listing(exists=exists, files=len(shards), bytes=total, digest=digest, notes=notes[:20]))
+        for name in shards[:1]:  # a worker with no share must still show that it may read
             with store.open(name) as file:
                 file.read(1)
         for name in shards[rank::size][:MOST_FILES]:
-            emit("shard", **survey(store, name, deadline))
+            SHARD.emit(survey(store, name, deadline))
             if time.monotonic() > deadline:
                 break
     except Exception as error:
-        emit("refusal", operation="read", error=failure(error))
+        REFUSAL.emit({"operation": "read", "error": failure(error)})

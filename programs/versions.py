@@ -8,7 +8,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from . import emit
+from .records import VERSIONS, Versions
 
 
 def main(arguments: list[str]) -> None:
@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> None:
     except Exception as failure:
         error = f"{type(failure).__name__}: {failure}"
     packages = {name: _version(name) for name in ("mpi4py", "numpy", "tensorflow")}
-    emit("versions", python=platform.python_version(), packages=packages, library=library, error=error)
+    VERSIONS.emit(Versions(python=platform.python_version(), packages=packages, library=library, error=error))
 
 
 def _version(name: str) -> str | None:

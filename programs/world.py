@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from . import emit
+from .records import MEMBER, PROGRESS
 
 
 def main(arguments: list[str]) -> None:
-    emit("progress", stage="starting MPI")
+    PROGRESS.emit({"stage": "starting MPI"})
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
-    emit("rank", rank=world.rank, size=world.size)
+    MEMBER.emit({"rank": world.rank, "size": world.size})
     world.allgather(world.rank)
     world.Barrier()
-    emit("done")

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.scorecard import Scorecard
+from tests.support import nvidia_smi
 
 pytest_plugins = ["tests.sampling"]
 
@@ -20,6 +21,14 @@ SCORECARD = Scorecard()
 @pytest.fixture(scope="session")
 def scorecard():
     return SCORECARD
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_gpus(tmp_path_factory):
+    """On a machine with a GPU, every validation of it would have to use that."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", nvidia_smi(tmp_path_factory.mktemp("no-gpus"), 0)["PATH"])
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

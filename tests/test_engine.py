@@ -1,18 +1,19 @@
 import threading
-from dataclasses import dataclass
 
 import pytest
 
-from clusterproof.engine import Check, Outcome, Skip, prove
+from clusterproof.engine import Check, NotChecked, Outcome, Skip, Target, pause, prove
 from clusterproof.errors import BadInput
 from clusterproof.report.terminal import Terminal
 from clusterproof.rules import unknown
 
 
-@dataclass
-class Ladder:
-    checks: list
-    closed: bool = False
+class Ladder(Target):
+    checks, closed = (), False
+
+    def __init__(self, checks):
+        super().__init__()
+        self.checks = checks
 
     def describe(self):
         return {"kind": "ladder"}
@@ -75,11 +76,49 @@ def test_a_check_that_breaks_is_inconclusive_and_the_next_still_runs():
     assert (report.exit_code, statuses) == (3, {"a": "error", "b": "pass"})
 
 
-def test_a_hang_is_a_finding():
+def test_what_applies_and_did_not_run_is_listed_and_strict_refuses_it():
+    ladder = [
+        ("a", passes, {}),
+        ("b", raises(Skip("not here")), {}),
+        ("c", raises(NotChecked("no share", ["node2"])), {}),
+        ("d", passes, {"needs": ("b",)}),
+        ("e", passes, {"quick": False}),
+        ("f", passes, {"quick": False, "applies": lambda _: False}),
+    ]
+    report = run(*ladder, quick=True)[0]
+    gaps = [(gap.what, gap.why, gap.hosts) for gap in report.not_checked]
+    assert (report.exit_code, gaps) == (0, [("c", "no share", ["node2"]), ("e", "left out by --quick", [])])
+    assert run(*ladder, quick=True, strict=True)[0].exit_code == 3
+    assert run(*ladder[:2], strict=True)[0].exit_code == 0
+
+
+def test_a_shared_check_is_named_without_its_prefix():
+    assert list(run(("mpi.ssh", passes, {}), ("mpi.links", passes, {}), only=["links"])[1]) == ["mpi.links"]
+
+
+def test_a_check_that_times_out_has_ended_before_the_next_starts_and_stops_those_behind_it():
+    events = []
+
+    def hangs(target):
+        try:
+            pause(3600, target.cancel)
+        finally:
+            events.append("ended")
+
+    def follows(target):
+        events.append(("started", target.cancel.is_set(), len(target.findings)))
+        return Outcome("fine")
+
+    report, statuses = run(("a", hangs, {"deadline": 0.01}), ("b", follows, {}), ("c", passes, {"unless": ("a",)}))
+    assert (statuses, report.findings[0].cause) == ({"a": "fail", "b": "pass", "c": "skip"}, "unknown")
+    assert events == ["ended", ("started", False, 1)]
+
+
+def test_nothing_starts_beside_a_check_that_cannot_be_stopped():
     release = threading.Event()
-    report, statuses = run(("a", lambda _: release.wait(), {"deadline": 0.01}))
+    statuses = run(("a", lambda _: release.wait(), {"deadline": 0.01}), ("b", passes, {}))[1]
     release.set()
-    assert (statuses, report.findings[0].cause) == ({"a": "fail"}, "unknown")
+    assert statuses == {"a": "fail", "b": "skip"}
 
 
 def test_the_target_is_closed_on_an_interrupt():

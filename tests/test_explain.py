@@ -62,10 +62,12 @@ def test_says_when_the_log_cannot_decide_and_points_at_lines():
     [
         "Hilfe, İşte mein Fehler: 失敗\r\nStale \x1b[1;31mfile\x1b[0m handle\r\n".encode(),
         "ls: Stale file handle\n".encode("utf-16"),
+        b"started\n" + "ls: Stale file handle\n".encode("utf-16-le"),
+        bytes(4099) + b"ls: Stale file handle\n",
         b"\xff\x00\x80 broken \xc3 bytes\nStale file handle",
         b"x" * (2 * explain.BLOCK - 8) + b"Stale file handle" + b"y" * explain.BLOCK,
     ],
-    ids=["colours", "utf-16", "broken", "one endless line"],
+    ids=["colours", "utf-16", "appended by PowerShell", "rotated", "broken", "one endless line"],
 )
 def test_whatever_surrounds_the_error(raw):
     assert causes(raw) == ["stale-handle"]

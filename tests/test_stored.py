@@ -3,6 +3,7 @@
 import json
 
 from clusterproof.programs.checkpoints import Checkpoints
+
 from clusterproof.report.baseline import compare, read_report
 from clusterproof.report.html import to_html
 from tests.support import ROOT

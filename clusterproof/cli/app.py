@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import logging
 import pkgutil
 import signal
 import sys
@@ -41,6 +42,9 @@ def main() -> None:
             signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a host's output may not fit the terminal's encoding
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("clusterproof.jobs").addHandler(handler)
     try:
         app(prog_name="clusterproof")
     except (ClusterproofError, OSError) as raised:  # an OSError is a full disk, or a file that is out of reach

@@ -25,7 +25,17 @@ Json = Annotated[str | None, typer.Option("--json", metavar="PATH", help="Write 
 Junit = Annotated[str | None, typer.Option("--junit", metavar="PATH", help="Write JUnit XML; - is standard output.")]
 Html = Annotated[str | None, typer.Option("--html", metavar="PATH", help="Write one HTML page; - is standard output.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before making changes.")]
-Quick = Annotated[bool, typer.Option("--quick", help="Leave out training and the large message sizes.")]
+Quick = Annotated[
+    bool, typer.Option("--quick", help="Leave out the large message sizes, and training unless GPUs need it.")
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit with 3 if anything that applies was not checked.")]
+Gpus = Annotated[
+    int | None,
+    typer.Option("--gpus", min=0, metavar="N", help="GPUs that each host must have; 0 proves the CPUs alone."),
+]
+ExtraVars = Annotated[
+    list[str] | None, typer.Option("--extra-vars", "-e", metavar="KEY=VALUE", help="MPI: an Ansible variable.")
+]
 Patience = Annotated[
     float,
     typer.Option(

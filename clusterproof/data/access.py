@@ -1,9 +1,11 @@
-"""Why a store refused: the same rule for data and for checkpoints, on executors and on the operator's machine."""
+"""Why a store refused: the same rule for data and for checkpoints, on workers and on the operator's machine."""
 
 import re
+from collections.abc import Iterator, Mapping
 
-from clusterproof.bundle import Record
+from clusterproof.programs.records import Refusal, StorageError
 from clusterproof.report.model import Finding
+from clusterproof.report.text import listing
 from clusterproof.rules import rule, unknown
 
 _REGION_CODES = ("PermanentRedirect", "301", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
@@ -20,7 +22,7 @@ _AZURE_FIXES = {
 
 
 @rule("scheme-not-implemented", "path-form-or-access-mode", "adls-403", "s3-wrong-region", "unknown")
-def refused(location: str, refusals: list[Record]) -> list[Finding]:
+def refused(location: str, refusals: list[Refusal]) -> list[Finding]:
     """One finding for each cause, with all the hosts that met it."""
     findings: dict[str, Finding] = {}
     for refusal in refusals:
@@ -31,13 +33,27 @@ def refused(location: str, refusals: list[Record]) -> list[Finding]:
     return list(findings.values())
 
 
-def _explain(location: str, operation: str, error: Record) -> Finding:
+@rule("path-missing-on-peer")
+def path_is_everywhere(path: str, present: Mapping[str, bool]) -> Iterator[Finding]:
+    if hosts := [host for host, there in present.items() if not there]:
+        yield Finding(
+            cause="path-missing-on-peer",
+            hosts=hosts,
+            found=f"{path} cannot be read on {listing(hosts)}",
+            expected="it at the same path on every host",
+            fix="Put it on the share or a volume, and give its path there."
+            if any(present.values())
+            else "Check the path.",
+        )
+
+
+def _explain(location: str, operation: str, error: StorageError) -> Finding:
     message, code = error["message"], str(error.get("code") or "")
     if error["type"] == "UnknownScheme":
         package = re.search(r"needs the Python package (\w+)", message)
-        fix = f"Install {package[1]} on every executor; on Databricks, as a cluster library. " if package else ""
+        fix = f"Install {package[1]} on every worker; on Databricks, as a cluster library. " if package else ""
         fix += "Or copy the files to a volume or a mounted folder, and give that path."
-        expected = "a path that every executor's Python can open"
+        expected = "a path that every worker's Python can open"
         return Finding(cause="scheme-not-implemented", found=message, expected=expected, fix=fix.removeprefix("Or "))
     if error["type"] == "NotAPath":
         return Finding(
@@ -50,7 +66,7 @@ def _explain(location: str, operation: str, error: Record) -> Finding:
         region = error.get("bucket_region") or "REGION"
         return Finding(
             cause="s3-wrong-region",
-            found=f"S3 answered {error['status']} for {location}: the bucket is in "
+            found=f"S3 answered {error.get('status')} for {location}: the bucket is in "
             f"{error.get('bucket_region') or 'another region'}, and AWS_REGION is {error.get('region') or 'unset'}",
             expected="requests to the bucket's own region and endpoint",
             fix=f"Set AWS_REGION={region} where the data is read (for executors, spark.executorEnv.AWS_REGION), "

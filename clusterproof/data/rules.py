@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from clusterproof.bundle import Record
 from clusterproof.errors import suggest
+from clusterproof.programs.records import Damage, Shard
 from clusterproof.programs.tfexample import SMALLEST_BLOB
 from clusterproof.report.model import Finding, Severity
 from clusterproof.report.text import counted, listing
@@ -23,20 +23,22 @@ _PIXELS, _CLASSES = 28 * 28, 10
 
 
 @rule("tfrecord-unreadable")
-def intact(location: str, shards: list[Record]) -> Iterator[Finding]:
-    damaged = [shard for shard in shards if shard["damage"]]
+def intact(location: str, shards: list[Shard]) -> Iterator[Finding]:
+    damaged = [(shard, shard["damage"]) for shard in shards if shard["damage"]]
     if damaged:
         fix = "Write the file again from its source, or move it away if it is not data."
-        if any(shard["damage"]["moves"] for shard in damaged):
+        if any(damage["moves"] for _, damage in damaged):
             fix = "A second read gave another result, so suspect the mount or the network, or a writer still at work."
-        yield _finding("tfrecord-unreadable", list(map(_damage, damaged)), "whole records with right checksums", fix)
+        yield _finding(
+            "tfrecord-unreadable", [_damage(*one) for one in damaged], "whole records with right checksums", fix
+        )
     elif not any(shard["records"] for shard in shards):
         fix = "Check the path, or make some with `clusterproof data convert SRC DST`."
         yield _finding("tfrecord-unreadable", [f"{location} holds no records"], "at least one record", fix)
 
 
 @rule("tfrecord-unreadable")
-def plain_to_read(shards: list[Record], notes: list[str], complete: bool) -> Iterator[Finding]:
+def plain_to_read(shards: list[Shard], notes: list[str], complete: bool) -> Iterator[Finding]:
     """What clusterproof's reader copes with, and a plain TFRecordDataset over the folder does not."""
     filled = [shard for shard in shards if shard["records"]]
     usual = Counter(shard["compression"] for shard in filled).most_common(1)[0][0] if filled else ""
@@ -56,7 +58,7 @@ def plain_to_read(shards: list[Record], notes: list[str], complete: bool) -> Ite
 
 
 @rule("tfrecord-schema-mismatch")
-def one_schema(shards: list[Record]) -> Iterator[Finding]:
+def one_schema(shards: list[Shard]) -> Iterator[Finding]:
     usual = usual_schema(shards)
     if not usual:  # TFRecords may hold any bytes
         return
@@ -80,7 +82,7 @@ def one_schema(shards: list[Record]) -> Iterator[Finding]:
 
 
 @rule("tfrecord-schema-mismatch")
-def trainable(shards: list[Record], image: str, label: str) -> Iterator[Finding]:
+def trainable(shards: list[Shard], image: str, label: str) -> Iterator[Finding]:
     usual = usual_schema(shards)
     expected = f"an image of {_PIXELS} values, or a PNG or JPEG, and a label that is one number or {_CLASSES} one-hot"
     for flag, name in (("--image-feature", image), ("--label-feature", label)):
@@ -111,7 +113,7 @@ def enough_shards(files: int, workers: int) -> Iterator[Finding]:
         )
 
 
-def usual_schema(shards: list[Record]) -> dict[str, str]:
+def usual_schema(shards: list[Shard]) -> dict[str, str]:
     """The kind of each feature, in the schema that most records have."""
     counts: Counter[tuple[tuple[str, str], ...]] = Counter()
     for schema in (schema for shard in shards for schema in shard["schemas"]):
@@ -119,7 +121,7 @@ def usual_schema(shards: list[Record]) -> dict[str, str]:
     return dict(counts.most_common(1)[0][0]) if counts else {}
 
 
-def _odd_lengths(shards: list[Record], name: str) -> Iterator[tuple[str, bool]]:
+def _odd_lengths(shards: list[Shard], name: str) -> Iterator[tuple[str, bool]]:
     """Lengths may vary. A feature with just two is suspect if one is rare, and wrong if they go by file."""
     by_file = {shard["file"]: shard["lengths"][name] for shard in shards if name in shard["lengths"]}
     counts: Counter[int] = Counter()
@@ -145,8 +147,7 @@ def _difference(features: dict[str, str] | None, usual: dict[str, str]) -> str:
     return listing(parts + [f"{name!r} is {features[name]}, not {usual[name]}" for name in changed])
 
 
-def _damage(shard: Record) -> str:
-    damage = shard["damage"]
+def _damage(shard: Shard, damage: Damage) -> str:
     place = f"at offset {damage['offset']}" + (" of the unpacked data" if shard["compression"] else "")
     return f"{shard['file']} {_DAMAGE[damage['kind']]} {place}, after {counted(damage['record'], 'good record')}"
 

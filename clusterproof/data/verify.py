@@ -1,15 +1,14 @@
 """`data verify`: walks every file of a location here, and judges it by the rules that validation uses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from clusterproof.bundle import Record
 from clusterproof.data import rules
 from clusterproof.data.access import refused
 from clusterproof.data.locations import storage_errors
-from clusterproof.engine import Check, Outcome
+from clusterproof.engine import Check, Outcome, Target
 from clusterproof.errors import BadInput
+from clusterproof.programs.records import Shard
 from clusterproof.programs.storage import Store, failure
 from clusterproof.programs.tfrecord_survey import sort_out, survey
 from clusterproof.report.text import counted
@@ -34,7 +33,7 @@ def verify(store: Store) -> Outcome:
     return judge(store.location, shards, notes, len(shards), sum(sizes[name] for name in names))
 
 
-def judge(location: str, shards: list[Record], notes: list[str], files: int, size: int) -> Outcome:
+def judge(location: str, shards: list[Shard], notes: list[str], files: int, size: int) -> Outcome:
     """`shards` are those that were walked, out of `files` that hold `size` bytes."""
     shards = sorted(shards, key=lambda shard: shard["file"])
     records = sum(shard["records"] for shard in shards)
@@ -49,9 +48,10 @@ def judge(location: str, shards: list[Record], notes: list[str], files: int, siz
     return Outcome(summary, findings, metrics | {"compression": compressions, "features": rules.usual_schema(shards)})
 
 
-@dataclass
-class DataTarget:
-    store: Store
+class DataTarget(Target):
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.store = store
 
     @property
     def checks(self) -> Sequence[Check["DataTarget"]]:
@@ -59,6 +59,3 @@ class DataTarget:
 
     def describe(self) -> dict[str, Any]:
         return {"kind": "data", "path": self.store.location}
-
-    def close(self) -> None:
-        """Nothing was made."""

@@ -1,5 +1,6 @@
 """Host lists as people write them: machinefiles of every dialect, and Ansible inventories."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from clusterproof.hosts.inventory import looks_like_inventory, read_inventory
@@ -8,12 +9,14 @@ from clusterproof.hosts.model import HostList
 from clusterproof.textfile import read_bytes
 
 
-def read_hosts(path: Path) -> HostList:
+def read_hosts(path: Path, extra_vars: Sequence[str] = ()) -> HostList:
     """Read any kind of host list. The content tells the kind; the file's name does not."""
     if path.is_dir():
-        return read_inventory(path, any_group=True)
+        return read_inventory(path, extra_vars, any_group=True)
     raw = read_bytes(path)
-    return read_inventory(path, any_group=True) if looks_like_inventory(raw) else parse_machinefile(raw, str(path))
+    if looks_like_inventory(raw):
+        return read_inventory(path, extra_vars, any_group=True)
+    return parse_machinefile(raw, str(path))
 
 
 def files_of(path: Path) -> list[Path]:

@@ -7,10 +7,12 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from clusterproof import ansible
 from clusterproof.errors import BadInput, CouldNotCheck, suggest
@@ -70,10 +72,11 @@ def readable_by_ansible(path: Path) -> Iterator[Path]:
         yield copy
 
 
-def read_inventory(path: Path, *, any_group: bool = False) -> HostList:
+def read_inventory(path: Path, extra_vars: Sequence[str] = (), *, any_group: bool = False) -> HostList:
     """The group `mpi`, head first. With `any_group`, an inventory without that group gives all its hosts."""
+    extra = ansible.extra_vars(extra_vars)
     with readable_by_ansible(path) as readable:
-        listing = _list(readable, path)
+        listing = _list(readable, path, extra)
         groups = [name for name in listing if name not in ("_meta", "all", "ungrouped")]
         names = _members(listing, GROUP if GROUP in groups or not any_group else "all")
         if not names:
@@ -83,7 +86,7 @@ def read_inventory(path: Path, *, any_group: bool = False) -> HostList:
         refuse_slips(path, {name: known.get(name, {}) for name in names}, _WANTED)
         variables = {name: {k: v for k, v in known.get(name, {}).items() if k in _WANTED} for name in names}
         if re.search(r"\{\{|\{%|__ansible_vault", json.dumps(variables)):
-            variables = _evaluate(readable, path, variables)
+            variables = _evaluate(readable, path, variables, extra)
     values = {name: _fields(variables[name]) for name in names}
     head = values[names[0]].get("head", names[0])
     if head not in values:
@@ -106,8 +109,8 @@ def _refuse_huge_ranges(text: str, path: Path) -> None:
             raise BadInput(f"{path}, line {number}: that makes {total:,} hosts, and at most {MOST_HOSTS:,} are taken")
 
 
-def _list(readable: Path, path: Path) -> dict[str, Any]:
-    command = ["ansible-inventory", "--list", "--inventory", str(readable)]
+def _list(readable: Path, path: Path, extra: list[str]) -> dict[str, Any]:
+    command = ["ansible-inventory", "--list", "--inventory", str(readable), *extra]
     env = ansible.environment()
     if readable.is_file() and not os.access(readable, os.X_OK):  # so that only the right plugin gives its reason
         env["ANSIBLE_INVENTORY_ENABLED"] = "ini" if readable.suffix in (".ini", "") else "auto,yaml"
@@ -125,14 +128,37 @@ def _list(readable: Path, path: Path) -> dict[str, Any]:
         reasons = [reason for reason in reasons if "no root 'plugin' key" not in reason]
         reason = next(iter(reasons), result.stderr.strip()[-300:]).replace(str(readable), str(path))
         reason = reason.removeprefix("Failed to parse inventory: ")
-        numbers = re.findall(r"(?m)^Origin: .*?:(\d+)", result.stderr) or _lines_holding(reason, readable)
+        culprit, numbers = readable, _lines_holding(reason, readable)
+        if reason.startswith("YAML parsing failed"):
+            culprit, numbers = _broken_yaml(readable, extra) or (culprit, numbers)
         line = f", line {numbers[0]}" if numbers else ""
         reason = re.sub(r"(host definition) '.*'", r"\1", reason)
-        if numbers and readable.is_file() and "pass" in read_text(readable).split("\n")[int(numbers[0]) - 1].lower():
+        if (
+            numbers
+            and culprit.is_file()
+            and "pass" in "".join(read_text(culprit).split("\n")[numbers[0] - 1 :][:1]).lower()
+        ):
             reason = "this line, which holds a password, cannot be read; check its quotes and spaces"
+        if culprit != readable:
+            beside = culprit.is_relative_to(readable.parent)
+            path = path.parent / culprit.relative_to(readable.parent) if beside else culprit
         raise BadInput(f"{path}{line}: {reason}", "Ansible cannot read this inventory; mend that and run again.")
     listing: dict[str, Any] = json.loads(result.stdout)
     return listing
+
+
+def _broken_yaml(inventory: Path, extra: list[str]) -> tuple[Path, list[int]] | None:
+    """The file that is not YAML, with the line. Ansible does not say which one it was reading."""
+    folder = inventory if inventory.is_dir() else inventory.parent
+    files = [Path(option.partition("=@")[2]) for option in extra if option.startswith("--extra-vars=@")]
+    files += [inventory] if inventory.suffix in (".yml", ".yaml", ".json") else []
+    for file in filter(Path.is_file, [*files, *sorted(folder.glob("*_vars/**/*"))]):
+        try:
+            yaml.compose(read_text(file))
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            return file, [mark.line + 1] if mark else []
+    return None
 
 
 def _lines_holding(reason: str, inventory: Path) -> list[int]:
@@ -152,7 +178,9 @@ def _members(listing: dict[str, Any], group: str) -> list[str]:
     return list(dict.fromkeys(_plain(host) for name in groups for host in listing.get(name, {}).get("hosts", [])))
 
 
-def _evaluate(readable: Path, path: Path, variables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+def _evaluate(
+    readable: Path, path: Path, variables: dict[str, dict[str, Any]], extra: list[str]
+) -> dict[str, dict[str, Any]]:
     """Have Ansible fill in templates and open vault values, which a listing leaves as they are."""
     results: dict[str, Any] = {}
 
@@ -166,7 +194,7 @@ def _evaluate(readable: Path, path: Path, variables: dict[str, dict[str, Any]]) 
             [{"hosts": list(variables), "gather_facts": False, "tasks": [{"debug": {"msg": template}}]}], playbook
         )
         playbook.flush()
-        ansible.run(keep, DEADLINE, playbook.name, "-i", readable)
+        ansible.run(keep, DEADLINE, playbook.name, "-i", readable, *extra)
     for name in variables:
         if not isinstance(results.get(name), dict):
             hint = "Define what it uses. For a vault, set ANSIBLE_VAULT_PASSWORD_FILE."

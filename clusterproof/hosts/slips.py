@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from clusterproof.ansible import PACKAGE
 from clusterproof.errors import BadInput
+from clusterproof.layout import ROOT
 
 
 def refuse_slips(path: Path, variables: Mapping[str, Mapping[str, Any]], also_known: Collection[str]) -> None:
@@ -37,5 +37,5 @@ def _meant(name: str, known: frozenset[str]) -> str | None:
 
 @cache
 def _role_variables() -> set[str]:
-    specs = [yaml.safe_load(file.read_text()) for file in PACKAGE.glob("roles/*/meta/argument_specs.yml")]
+    specs = [yaml.safe_load(file.read_text()) for file in ROOT.glob("roles/*/meta/argument_specs.yml")]
     return {name for spec in specs for name in spec["argument_specs"]["main"].get("options", {})}

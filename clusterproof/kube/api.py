@@ -1,17 +1,15 @@
 """The API server, in plain JSON, with a deadline on every call."""
 
 import json
+import re
 import socket
-import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
-from urllib.parse import urlencode
 
 import urllib3
 import websocket
-from kubernetes.client.rest import RESTClientObject
-from kubernetes.stream import ws_client
+from kubernetes import client, stream
 
 from clusterproof.engine import in_background
 from clusterproof.errors import CouldNotCheck
@@ -19,6 +17,7 @@ from clusterproof.kube.kubeconfig import Kubeconfig
 from clusterproof.kube.objects import Object
 
 TIMEOUT = 20.0
+_STATUS_CHANNEL = 3
 _GROUPS = {
     "daemonsets": "apps",
     "deployments": "apps",
@@ -51,32 +50,28 @@ class Api:
 
     @cached_property
     def configuration(self) -> Any:
-        return self.kubeconfig.log_in()
+        configuration = self.kubeconfig.log_in()
+        configuration.retries = _RETRY
+        return configuration
 
     @cached_property
-    def _pool(self) -> urllib3.PoolManager:
-        return cast(urllib3.PoolManager, RESTClientObject(self.configuration).pool_manager)
-
-    def _headers(self) -> dict[str, str]:
-        """Asked for anew each time, which renews a token that has expired."""
-        return {entry["key"]: entry["value"] for entry in self.configuration.auth_settings().values() if entry["value"]}
+    def _client(self) -> Any:
+        return client.ApiClient(self.configuration)
 
     def request(self, method: str, where: str, body: Object | None = None, **query: Any) -> str:
-        server = self.configuration.host
+        """The client's generic call, since its typed ones take seconds to import and would turn JSON into models."""
+        headers = {"Content-Type": "application/json"}
+        call = self._client.param_serialize(
+            method, where, None, list(query.items()), headers, body, auth_settings=["BearerToken"]
+        )
         try:
-            response = self._pool.request(
-                method,
-                f"{server}{where}?{urlencode(query)}",
-                body=body and json.dumps(body),
-                headers=self._headers() | {"Content-Type": "application/json"},
-                timeout=urllib3.Timeout(connect=self.timeout / 4, read=self.timeout),
-                retries=_RETRY,
-            )
-        except urllib3.exceptions.HTTPError as error:
+            response = self._client.call_api(*call, _request_timeout=(self.timeout / 4, self.timeout))
+            text: str = response.read().decode(errors="replace")
+        except (urllib3.exceptions.HTTPError, client.ApiException) as error:  # the second wraps a failure of TLS
             reason = getattr(error, "reason", None) or error
             hint = "Check the kubeconfig's server and certificate authority, and the cluster's allow-list."
-            raise CouldNotCheck(f"no answer from {server}: {reason.__cause__ or reason}.", hint) from error
-        text = response.data.decode(errors="replace")
+            problem = f"no answer from {self.configuration.host}: {getattr(reason, '__cause__', None) or reason}."
+            raise CouldNotCheck(problem, hint) from error
         if response.status >= 300:
             raise Refused(response.status, _message(text))
         return text
@@ -110,51 +105,59 @@ class Api:
             return False
         return True
 
-    def log(self, pod: Object, container: str, lines: int = 200, *, previous: bool = False) -> str:
-        """Empty if the container has not run, or has gone."""
+    def log(self, pod: Object, container: str, lines: int = 200, **query: Any) -> str | None:
+        """Empty if the container has not run. None if the kubelet is just replacing it, and cannot say."""
+        where = f"{path('pods', pod['metadata']['namespace'], pod['metadata']['name'])}/log"
         try:
-            return self.request("GET", _of(pod, "log"), container=container, tailLines=lines, previous=previous)
+            text = self.request("GET", where, container=container, tailLines=lines, **query)
         except Refused as refusal:
             if refusal.status not in (400, 404):
                 raise
             return ""
+        return None if text.startswith("unable to retrieve container logs") else text
 
-    def execute(self, pod: Object, container: str, command: list[str], stdin: bytes, seconds: float) -> str:
-        """All that the command printed within `seconds`, and how it failed if it did."""
-        query = {"container": container, "command": command, "stdin": True, "stdout": True, "stderr": True}
-        stream = self._upgrade(_of(pod, "exec"), query, lambda *address: ws_client.WSClient(*address, False, True))
+    def execute(
+        self, pod: Object, container: str, command: list[str], stdin: bytes, gives_up: Callable[[str], bool]
+    ) -> tuple[int | None, str]:
+        """A command's exit code and output. `gives_up` is shown the output so far; if it says so, there is no code."""
+        channels = {"stdin": True, "stdout": True, "stderr": True, "_preload_content": False}
+        session = self._upgrade(stream.stream, "exec", pod, container=container, command=command, **channels)
+        out = err = ""
         try:
-            stream.write_stdin(stdin)
-            deadline = time.monotonic() + seconds
-            while stream.is_open() and time.monotonic() < deadline:
-                stream.update(timeout=1)
+            session.write_stdin(stdin)
+            while session.is_open() and not gives_up(err + out):
+                session.update(timeout=1)
+                out, err = out + session.read_stdout(0), err + session.read_stderr(0)
             # Apart, so that a warning never lands in the middle of a record.
-            out, err, status = (stream.read_channel(channel).decode(errors="replace") for channel in (1, 2, 3))
-            return "\n".join([err, out, "" if '"Success"' in status else _message(status)])
+            output = f"{err}{session.read_stderr(0)}\n{out}{session.read_stdout(0)}"
+            if session.is_open():
+                return None, output
+            status = session.read_channel(_STATUS_CHANNEL)
+        except (OSError, websocket.WebSocketException) as error:  # its container has just ended
+            raise CouldNotCheck(f"the connection to pod {pod['metadata']['name']} broke: {error}.") from error
         finally:
-            stream.close()
+            session.close()
+        if '"Success"' in status:
+            return 0, output
+        codes = re.findall(r'"ExitCode","message":"(\d+)"', status)
+        return (int(codes[0]), output) if codes else (1, f"{output}\n{_message(status)}")
 
     def forward(self, pod: Object, port: int) -> socket.socket:
         """A connection to a port of the pod, through the API server."""
+        return cast(socket.socket, self._upgrade(stream.portforward, "portforward", pod, ports=str(port)).socket(port))
 
-        def connect(configuration: Any, url: str, headers: dict[str, str]) -> Any:
-            headers["sec-websocket-protocol"] = ws_client.V4_CHANNEL_PROTOCOL
-            return ws_client.PortForward(ws_client.create_websocket(configuration, url, headers), [port]).socket(port)
-
-        return cast(socket.socket, self._upgrade(_of(pod, "portforward"), {"ports": port}, connect))
-
-    def _upgrade(self, where: str, query: Object, connect: Callable[..., Any]) -> Any:
-        url = ws_client.get_websocket_url(f"{self.configuration.host}{where}?{urlencode(query, doseq=True)}")
-        try:  # the client's handshake has no deadline of its own
-            return in_background(connect, self.configuration, url, self._headers()).result(self.timeout)
-        except websocket.WebSocketBadStatusException as error:
-            raise Refused(error.status_code, _message((error.resp_body or b"").decode(errors="replace"))) from error
-        except (OSError, websocket.WebSocketException) as error:
-            raise CouldNotCheck(f"no answer from {where}: {str(error) or 'timed out'}.") from error
-
-
-def _of(pod: Object, subresource: str) -> str:
-    return f"{path('pods', pod['metadata']['namespace'], pod['metadata']['name'])}/{subresource}"
+    def _upgrade(self, connect: Callable[..., Any], action: str, pod: Object, **arguments: Any) -> Any:
+        # `connect` rewires the client that it is given, so each call has one of its own.
+        method = getattr(client.CoreV1Api(client.ApiClient(self.configuration)), f"connect_get_namespaced_pod_{action}")
+        name = pod["metadata"]["name"]
+        try:  # its handshake has no deadline
+            opening = partial(connect, method, name, pod["metadata"]["namespace"], **arguments)
+            return in_background(opening).result(self.timeout)
+        except (client.ApiException, TimeoutError) as error:
+            cause = error.__context__
+            if isinstance(cause, websocket.WebSocketBadStatusException):
+                raise Refused(cause.status_code, _message((cause.resp_body or b"").decode(errors="replace"))) from error
+            raise CouldNotCheck(f"no answer to {action} in pod {name}: {cause or 'timed out'}.") from error
 
 
 def _message(status: str) -> str:

@@ -1,34 +1,47 @@
 """One namespace of one cluster: looking at its pods, waiting for them, and running programs in them."""
 
 import math
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 
-from clusterproof.bundle import Record, bundle, records
+from clusterproof.bundle import bundle
+from clusterproof.engine import pause
 from clusterproof.kube import objects
 from clusterproof.kube.api import Api, Refused, path
 from clusterproof.kube.objects import Object, Scene, name
 from clusterproof.kube.rules.pods import waiting_for
+from clusterproof.programs.records import Record, parse, without_records
 
 DEFAULT_NAMESPACE = "clusterproof"
 POLL_SECONDS = 1.0
-# The bundle arrives on standard input and runs from memory, so nothing is left in the pod. The alarm ends it if we go.
+# The bundle arrives on standard input and runs from memory, so nothing is left in the pod. When the connection closes
+# or the time is up, the program is killed with all its children.
 _RUN_FROM_STDIN = """
-import os, signal, sys
-size, seconds, *arguments = sys.argv[1:]
-signal.alarm(int(seconds))
-bundle = os.memfd_create("programs", 0)
+import os, select, subprocess, sys, threading
+size, seconds, host, *arguments = sys.argv[1:]
+bundle = os.memfd_create("programs")
 os.write(bundle, sys.stdin.buffer.read(int(size)))
-os.execv(sys.executable, [sys.executable, "/proc/self/fd/%d" % bundle, *arguments])
+child = subprocess.Popen(
+    [sys.executable, "/proc/self/fd/%d" % bundle, *arguments], env=dict(os.environ, CLUSTERPROOF_HOST=host),
+    stdin=subprocess.DEVNULL, pass_fds=[bundle], start_new_session=True,
+)
+def watch():
+    select.select([0], [], [], float(seconds))
+    os.killpg(child.pid, 9)
+threading.Thread(target=watch, daemon=True).start()
+code = child.wait()
+os._exit(code if code >= 0 else 128 - code)
 """
 
 
 class Cluster:
     def __init__(self, api: Api, namespace: str | None, patience: float = 1.0, python: str | None = None) -> None:
         self.api, self.patience, self.python = api, patience, python or "python3"
+        self.cancel = threading.Event()  # the target's
         if chosen := namespace or api.kubeconfig.namespace:
             self.namespace = chosen
 
@@ -74,7 +87,7 @@ class Cluster:
             give_up = min(give_up, time.monotonic() + 15 * self.patience) if stuck else math.inf
             if not pending or time.monotonic() > give_up:
                 return pods, self.completed(stuck)
-            time.sleep(POLL_SECONDS)
+            self.pause()
 
     def completed(self, scenes: list[Scene]) -> list[Scene]:
         """The scenes, with what only a diagnosis needs."""
@@ -84,18 +97,46 @@ class Cluster:
                 scene.nodes, scene.plugins = nodes, daemons and list(filter(_is_device_plugin, daemons))
         for scene in scenes:
             if failed := objects.failed_container(scene.pod):
-                # One that was down may have restarted since, so its last words are in either log.
-                runs = [True] if "running" in failed["state"] else [True, False]
-                log = "".join(self.api.log(scene.pod, failed["name"], previous=previous) for previous in runs)
-                scene.log = objects.without_records(log)
+                scene.log = without_records(self._last_words(scene.pod, failed))
         return scenes
 
-    def run_in(self, pod: Object, container: str, *program: str, seconds: float = 60) -> tuple[list[Record], str]:
-        """Run a program in a container that exists. Returns its records, and all its output."""
-        programs, seconds = bundle(with_data=False), seconds * max(self.patience, 1)
-        command = [self.python, "-c", _RUN_FROM_STDIN, str(len(programs)), str(int(seconds)), *program]
-        output = self.api.execute(pod, container, command, programs, seconds)
-        return [record | {"host": pod["spec"]["nodeName"]} for record in records(output)], output
+    def _last_words(self, pod: Object, status: Object) -> str:
+        """The log of a container's last failed run.
+
+        While the kubelet restarts it, the current log is already the new run's and the previous one is not yet the old
+        run's, so this waits for the previous one.
+        """
+        restarting = not (objects.is_over(pod) or objects.is_ready(pod)) and pod["spec"].get("restartPolicy") != "Never"
+        deadline = time.monotonic() + 10 * self.patience
+        while True:
+            current, previous = (self.api.log(pod, status["name"], previous=earlier) for earlier in (False, True))
+            # Where the previous run has been removed, the current one has failed too.
+            if previous or (previous is None and current) or not restarting or time.monotonic() > deadline:
+                return (previous or "") + ("" if "running" in status["state"] else current or "")
+            self.pause()
+
+    def pause(self) -> None:
+        pause(POLL_SECONDS, self.cancel)
+
+    def probe(self, pod: Object, container: str, *program: str) -> tuple[list[Record], str]:
+        """Run a short program in someone's container. Returns its records, and the rest of its output."""
+        deadline = time.monotonic() + 60 * max(self.patience, 1)
+        output = self.run_in(pod, container, program, bundle(), 60, lambda _: time.monotonic() > deadline)[1]
+        return parse(output), without_records(output)
+
+    def run_in(
+        self,
+        pod: Object,
+        container: str,
+        program: Sequence[str],
+        programs: bytes,
+        seconds: float,
+        gives_up: Callable[[str], bool],
+    ) -> tuple[int | None, str]:
+        """Run a program of the bundle `programs` in a container that exists, as `Api.execute` does."""
+        settings = [str(len(programs)), str(seconds * max(self.patience, 1)), pod["spec"]["nodeName"]]
+        command = [self.python, "-c", _RUN_FROM_STDIN, *settings, *program]
+        return self.api.execute(pod, container, command, programs, gives_up)
 
 
 def _is_device_plugin(daemon: Object) -> bool:

@@ -4,11 +4,11 @@ import re
 import time
 from dataclasses import dataclass, field
 
-from clusterproof.bundle import Record, of_kind
 from clusterproof.errors import CouldNotCheck
 from clusterproof.kube import objects
-from clusterproof.kube.cluster import POLL_SECONDS, Cluster
+from clusterproof.kube.cluster import Cluster
 from clusterproof.kube.objects import Object, name
+from clusterproof.programs.records import FINISHED, JUPYTER, SURROUNDINGS, Surroundings
 from clusterproof.rules import excerpt
 
 
@@ -16,6 +16,10 @@ from clusterproof.rules import excerpt
 class Notebook:
     pod: Object
     container: Object
+
+    @property
+    def gpus(self) -> int:
+        return objects.container_gpus(self.container)
 
     def volume_claims(self) -> tuple[list[Object], list[Object]]:
         """Its volumes that are claims, and where it mounts them."""
@@ -30,7 +34,7 @@ class Server:
     base_url: str
     token: str = field(repr=False)
     tls: bool = False
-    surroundings: Record = field(default_factory=dict)
+    surroundings: Surroundings | None = None
 
 
 def find_notebook(pods: list[Object]) -> Notebook | None:
@@ -52,13 +56,12 @@ def find_server(cluster: Cluster, notebook: Notebook, *, measure: bool = False) 
     deadline = time.monotonic() + 30 * cluster.patience
     program = ["pod.notebook", "--measure"] if measure else ["pod.notebook"]
     while time.monotonic() < deadline:
-        emitted, output = cluster.run_in(notebook.pod, notebook.container["name"], *program)
-        rest = objects.without_records(output)  # one holds the token
-        if not of_kind("done", emitted):
+        emitted, rest = cluster.probe(notebook.pod, notebook.container["name"], *program)
+        if not FINISHED.of(emitted):
             reason = " ".join(excerpt(rest)[-2:]) or "it gave no answer"
             raise CouldNotCheck(f"cannot run {cluster.python} in pod {name(notebook.pod)}: {reason}.")
-        for found in of_kind("server", emitted):
-            surroundings = next(iter(of_kind("surroundings", emitted)), {})
+        for found in JUPYTER.of(emitted):
+            surroundings = next(iter(SURROUNDINGS.of(emitted)), None)
             return Server(found["port"], found["base_url"], found["token"], found["tls"], surroundings)
-        time.sleep(POLL_SECONDS)
+        cluster.pause()
     return None

@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from clusterproof.programs import MARKER
-
 Object = dict[str, Any]
 
 GPU = "nvidia.com/gpu"
@@ -121,7 +119,3 @@ def failed_container(pod: Object) -> Object:
     """The status of a container that has failed, one that is still down first."""
     failed = [status for status in container_statuses(pod) if last_failure(status)]
     return min(failed, key=lambda status: bool(status.get("ready")), default={})
-
-
-def without_records(output: str) -> str:
-    return "\n".join(line for line in output.splitlines() if MARKER not in line)

@@ -5,29 +5,45 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from clusterproof.checks import shared_checks
+from clusterproof.checks.script import shipped
 from clusterproof.engine import Check
 from clusterproof.errors import BadInput
+from clusterproof.jobs.validation import Validation
 from clusterproof.kube.api import Api
-from clusterproof.kube.checks import CHECKS
+from clusterproof.kube.checks import JOBS, PROBES, START_SECONDS
 from clusterproof.kube.cluster import Cluster
 from clusterproof.kube.kubeconfig import Kubeconfig
 from clusterproof.kube.proof import Proof
+from clusterproof.kube.runner import KubeRunner
 from clusterproof.options import Options
 
 
-class KubernetesTarget(Proof):
+class KubernetesTarget(Validation[KubeRunner]):
+    reads = ("python", "context", "namespace", "image")
+
+    def __init__(self, proof: Proof) -> None:
+        shipped(proof.options.script)  # a bad one is refused before any pod is started
+        super().__init__(KubeRunner(proof), proof.options)
+        self.proof, proof.findings, proof.cluster.cancel = proof, self.findings, self.cancel
+        self.training_was_asked_for |= proof.stack is not None
+
     @property
     def checks(self) -> Sequence[Check[Any]]:
-        return CHECKS
+        shared = shared_checks(
+            "kube", self.options, needs="kube.pod", unless=("kube.tensorflow",), overhead=START_SECONDS
+        )
+        return [*(check.on(self.proof) for check in PROBES), *JOBS, *shared]
+
+    def must_use_gpus(self) -> bool:
+        return super().must_use_gpus() or bool(self.proof.gpus)  # a pool at zero has no node yet
 
     def describe(self) -> dict[str, Any]:
-        description = {"kind": "kubernetes", "context": self.cluster.api.kubeconfig.context}
-        if self.version:
-            description |= {"version": self.version, "namespace": self.cluster.namespace, "image": self.image}
+        proof = self.proof
+        description = {"kind": "kubernetes", "context": proof.cluster.api.kubeconfig.context}
+        if proof.version:
+            description |= {"version": proof.version, "namespace": proof.cluster.namespace, "image": proof.image}
         return description
-
-    def close(self) -> None:
-        self.leftovers.close()
 
 
 def from_kubeconfig(path: Path, options: Options) -> KubernetesTarget:
@@ -54,4 +70,4 @@ def _target(kubeconfig: Kubeconfig, options: Options, outputs: dict[str, Any] | 
     if outputs and namespace != outputs["namespace"]:  # then the stack says nothing about what should be there
         outputs = None
     cluster = Cluster(Api(kubeconfig, options.patience), namespace, options.patience, options.python)
-    return KubernetesTarget(cluster, options, outputs)
+    return KubernetesTarget(Proof(cluster, options, outputs))

@@ -11,27 +11,32 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
-from clusterproof import programs
 from clusterproof.bundle import bundle
 from clusterproof.engine import in_background
 from clusterproof.hosts.model import Host
+from clusterproof.layout import ROOT
 from clusterproof.mpi.ssh import Login
+from clusterproof.programs.records import MARKER
 from clusterproof.programs.redaction import redact
 
 HEARTBEAT_SECONDS = 10
-# It skips to our line, because sudo may or may not have taken the password before it.
+# Nothing is sent until sudo or our own Python asks for it. A profile that ends in `exec zsh` would run it as a command.
+_WANTS_PASSWORD, _WANTS_PROGRAMS = "@clusterproof-sudo", "@clusterproof-ready"
 _BOOTSTRAP = (
-    "import json,sys;REQUEST=json.loads(next(l for l in sys.stdin.buffer if l.startswith(b'@go '))[4:]);"
-    "exec(REQUEST['loader'])"
+    f"import json,sys;print();print({_WANTS_PROGRAMS!r},flush=True);"
+    "REQUEST=json.loads(sys.stdin.buffer.readline());exec(REQUEST['loader'])"
 )
 _PYTHONS = ("/usr/bin/python3", "python3", *(f"python3.{minor}" for minor in range(14, 7, -1)), "python")
 
 
 class ProbeError(Exception):
-    """A probe raised, or its host stopped answering."""
+    """A probe raised."""
+
+
+class HostLost(ProbeError):
+    """The agent is gone, or never started."""
 
 
 def remote_command(host: Host, python: str | None) -> str:
@@ -44,7 +49,8 @@ def remote_command(host: Host, python: str | None) -> str:
     command = shlex.join(["exec", "sh", "-c", start])
     if not host.mpi_user:
         return command
-    user, sudo = shlex.quote(host.mpi_user), "sudo -S -p ''" if host.sudo_password else "sudo -n"
+    prompt = f"\"$(printf '\\n%s\\n ' {_WANTS_PASSWORD})\""  # on a line of its own
+    user, sudo = shlex.quote(host.mpi_user), f"sudo -S -p {prompt}" if host.sudo_password else "sudo -n"
     become = f"su -l {user} -c {shlex.quote(command)}"
     choose = (
         f'if [ "$(id -un)" = {user} ]; then {command}; elif id {user} >/dev/null 2>&1; then '
@@ -80,18 +86,18 @@ class Agent:
             channel = self.login.run(remote_command(self.host, python), seconds)
             self._write, self._hang_up, lines = channel.sendall, channel.shutdown_write, channel.makefile("rb")
         ready = self._pending[0]
-        in_background(self._listen, lines)
         request = {
             "folder": folder,
-            "loader": Path(programs.__file__).with_name("agent").joinpath("loader.py").read_text(),
-            "bundle": base64.b64encode(bundle(with_data=False)).decode(),
+            "loader": (ROOT / "programs/agent/loader.py").read_text(),
+            "bundle": base64.b64encode(bundle()).decode(),
         }
-        password = f"{self.host.sudo_password}\n" if self.host.sudo_password else ""
-        self._send(f"{password}@go {json.dumps(request)}\n")
+        in_background(
+            self._listen, lines, {_WANTS_PASSWORD: self.host.sudo_password, _WANTS_PROGRAMS: json.dumps(request)}
+        )
         try:
             ready.result(seconds)
         except TimeoutError:
-            raise ProbeError("\n".join([f"no answer within {seconds:.0f} s of logging in", *self._chatter])) from None
+            raise HostLost("\n".join([f"no answer within {seconds:.0f} s of logging in", *self._chatter])) from None
         in_background(self._heartbeat)
 
     def ask(self, probe: str, **arguments: Any) -> Future[Any]:
@@ -119,12 +125,18 @@ class Agent:
         while not self._gone.wait(HEARTBEAT_SECONDS):
             self._send("\n")
 
-    def _listen(self, lines: Iterable[bytes]) -> None:
+    def _listen(self, lines: Iterable[bytes], when_asked: dict[str, str | None]) -> None:
         try:
             for raw in lines:
                 line = raw.decode(errors="replace").strip()
-                if line.startswith(programs.MARKER):
-                    self._settle(json.loads(line.removeprefix(programs.MARKER)))
+                if line.startswith(MARKER):
+                    self._settle(json.loads(line.removeprefix(MARKER)))
+                elif line in when_asked:
+                    if answer := when_asked[line]:
+                        when_asked[line] = None
+                        self._send(f"{answer}\n")
+                    elif self._hang_up:  # the password was wrong, and sudo will say so
+                        self._hang_up()
                 elif line:
                     self._chatter.append(redact(line, [self.host.password, self.host.sudo_password])[:300])
         finally:
@@ -142,6 +154,4 @@ class Agent:
     def _fail_pending(self) -> None:
         with contextlib.suppress(KeyError):
             while True:
-                self._pending.popitem()[1].set_exception(
-                    ProbeError("\n".join(self._chatter) or "the connection closed")
-                )
+                self._pending.popitem()[1].set_exception(HostLost("\n".join(self._chatter) or "the connection closed"))

@@ -6,20 +6,22 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from functools import cached_property
 from typing import Any
 
 from clusterproof.bundle import bundle
-from clusterproof.engine import Skip, in_background
+from clusterproof.engine import Failed, NotChecked, Skip, in_background
 from clusterproof.errors import ClusterproofError
 from clusterproof.hosts.model import Host, HostList
 from clusterproof.mpi.addresses import is_address, mpi_address
-from clusterproof.mpi.agent import Agent, ProbeError
+from clusterproof.mpi.agent import Agent, HostLost, ProbeError
 from clusterproof.mpi.build import Build
 from clusterproof.mpi.ssh import LoginError
 from clusterproof.options import Options
+from clusterproof.programs.records import Versions
 from clusterproof.report.model import Finding
+from clusterproof.report.text import listing
 from clusterproof.rules import unknown
 
 Facts = dict[str, Any]
@@ -27,14 +29,6 @@ Facts = dict[str, Any]
 ALL_PAIRS_UP_TO = 64
 USUAL_SHARE = "/var/nfs"
 NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "fuse.glusterfs", "fuse.sshfs")
-
-
-class HostsLost(Exception):
-    """Hosts stopped answering in the middle of a check."""
-
-    def __init__(self, probe: str, reasons: Mapping[str, str]) -> None:
-        evidence = [f"{host}: {reason}" for host, reason in reasons.items()]
-        self.finding = unknown(f"the probe {probe} failed", "an answer from every host", reasons, evidence[:12])
 
 
 class Cluster:
@@ -45,10 +39,10 @@ class Cluster:
         self.folder = f"/tmp/clusterproof-{secrets.token_hex(8)}"
         self.agents = {name: Agent(host) for name, host in self.hosts.items()}
         self.facts: dict[str, Facts] = {}  # of the hosts that were reached
-        self.findings: list[Finding] = []  # so far, so that a later check does not report their echoes
+        self.findings: list[Finding] = []  # the target's
         self.no_tmp: list[str] = []
         self.slowest_link_mb_s = math.inf
-        self._with_data: bool | None = None
+        self._installed = b""
 
     @property
     def provisioned(self) -> bool:
@@ -105,35 +99,59 @@ class Cluster:
     ) -> dict[str, Any]:
         """Each host's answer to a probe. With `may_hang`, a host that is still at it gives None."""
         asked = {h: self.agents[h].ask(probe, **arguments, **each(h)) for h in (self.facts if hosts is None else hosts)}
+        return self.answers(probe, asked, within=within, may_hang=may_hang)
+
+    def answers(
+        self, probe: str, asked: Mapping[str, Future[Any]], *, within: float, may_hang: bool = False
+    ) -> dict[str, Any]:
+        """Wait for the answers. A probe that raised ends the check; a host that is silent is given up as well."""
         wait(asked.values(), self.seconds(within))
-        answers, lost = {}, {}
+        answers, reasons = {}, {}
         for host, future in asked.items():
             try:
                 answers[host] = future.result(0)
+            except ProbeError as error:
+                reasons[host] = str(error)
+                if isinstance(error, HostLost):
+                    self._give_up(host)
             except TimeoutError:
                 answers[host] = None
                 if not may_hang:
-                    lost[host] = f"no answer within {self.seconds(within):.0f} s"
-            except ProbeError as error:
-                lost[host] = str(error)
-        if lost:
-            raise HostsLost(probe, lost)
+                    reasons[host] = f"no answer within {self.seconds(within):.0f} s"
+                    self._give_up(host)
+        if reasons:
+            evidence = [f"{host}: {reason}" for host, reason in reasons.items()]
+            finding = unknown(f"the probe {probe} failed", "an answer from every host", reasons, evidence[:12])
+            raise Failed(
+                "a probe failed" if reasons.keys() <= self.facts.keys() else "a host stopped answering", [finding]
+            )
         return answers
+
+    def _give_up(self, host: str) -> None:
+        """Forget all that was measured of it, so that no later check waits for it or judges it."""
+        measured = [vars(self).get(name, {}) for name in ("resolved", "addresses", "mounts")]
+        for table in [self.facts, *measured, self.build.hosts if "build" in vars(self) else {}]:
+            table.pop(host, None)
 
     def ask_head(self, probe: str, **arguments: Any) -> Any:
         return self.ask(probe, [self.head], **arguments)[self.head]
 
     def require_head(self, *, and_another: bool = False) -> None:
-        if self.head not in self.facts:
-            raise Skip("needs mpi.ssh")
-        if and_another and len(self.facts) < 2:
-            raise Skip("there is only one host" if len(self.hosts) == 1 else "needs mpi.ssh")
+        if and_another and len(self.hosts) == 1:
+            raise Skip("there is only one host")
+        if self.head not in self.facts or (and_another and len(self.facts) < 2):
+            self.require_all()
 
-    def require_no_failure(self, *checks: str) -> None:
-        """Like a check's `needs`, for checks that are skipped on a single host, which must stop nothing."""
-        for finding in self.findings:
-            if finding.severity == "fail" and finding.check in checks:
-                raise Skip(f"needs {finding.check}")
+    def require_all(self) -> None:
+        if absent := [host for host in self.hosts if host not in self.facts]:
+            raise NotChecked(f"{listing(absent)} cannot be reached", absent)
+
+    def has_several_hosts(self) -> bool:
+        return len(self.hosts) > 1
+
+    def versions_so_far(self, host: str) -> Versions | None:
+        """The host's software, if a check has already asked for it."""
+        return (self.build.hosts.get(host) or {}).get("versions") if "build" in vars(self) else None
 
     def blamed(self, *causes: str) -> set[str]:
         return {host for f in self.findings if f.severity == "fail" and f.cause in causes for host in f.hosts}
@@ -150,13 +168,12 @@ class Cluster:
     def slots(self, host: str) -> int:
         return self.hosts[host].slots or min(int(self.facts[host]["cores"]), int(self.facts[host]["cpus"]))
 
-    def programs(self, *, with_data: bool = False) -> str:
-        """The path of the programs, which are put on every host when first needed."""
-        path = f"{self.folder}/programs.pyz"
-        if self._with_data is None or with_data > self._with_data:
-            content = base64.b64encode(bundle(with_data=with_data)).decode()
-            self.ask("jobs.install", within=30 + len(self.facts), path=path, content=content)
-            self._with_data = with_data
+    def programs(self, program: str = "", files: Mapping[str, bytes] | None = None) -> str:
+        """The path of the programs, which are put on every host when a job needs others than are there."""
+        path, wanted = f"{self.folder}/programs.pyz", bundle(program, files)
+        if wanted != self._installed:
+            self.ask("jobs.install", within=30 + len(self.facts), path=path, content=base64.b64encode(wanted).decode())
+            self._installed = wanted
         return path
 
     @cached_property

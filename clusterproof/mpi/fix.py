@@ -8,20 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from clusterproof.ansible import extra_vars
 from clusterproof.engine import Target
 from clusterproof.lab.layout import INVENTORY
 from clusterproof.mpi.cluster import Cluster
 from clusterproof.mpi.provision import play
 from clusterproof.mpi.repairs import repair_for
 from clusterproof.mpi.target import MpiTarget
-from clusterproof.report.model import Report
 from clusterproof.report.terminal import Terminal
 from clusterproof.report.text import listing
 
 
-def repair(
-    target: Target, report: Report, terminal: Terminal, confirm: Callable[[str], bool], login: str | None
-) -> bool:
+def repair(target: Target, terminal: Terminal, confirm: Callable[[str], bool], login: str | None) -> bool:
     """Repair what a finished run found. `login` is who has root's rights there. Returns whether anything changed."""
     assert isinstance(target, MpiTarget)
     cluster = target.cluster
@@ -32,14 +30,15 @@ def repair(
         )
         return False
     terminal.say("")
-    for finding in (finding for finding in report.findings if repair_for(finding, cluster)):
+    for finding in (finding for finding in cluster.findings if repair_for(finding, cluster)):
         terminal.say(f"To repair {finding.cause}: {finding.found}")
     variables: dict[str, Any] = {"mpi_update_peers": False, "nfs_client_remount": True} | (
         {"ansible_user": login} if login else {}
     )
     if cluster.options.ssh_config:
         variables["ansible_ssh_extra_args"] = shlex.join(["-F", str(Path(cluster.options.ssh_config).absolute())])
-    commands = [["--limit", ",".join(one.hosts), "--tags", one.tags, "-e", json.dumps(variables)] for one in repairs]
+    extra = extra_vars([*(cluster.options.extra_vars if cluster.provisioned else ()), json.dumps(variables)])
+    commands = [["--limit", ",".join(one.hosts), "--tags", one.tags, *extra] for one in repairs]
     with _inventory(cluster) as inventory:
         for one, command in zip(repairs, commands, strict=True):
             terminal.say(f"\n{one}", "bold")

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from clusterproof import ansible
-from clusterproof.engine import Check, Outcome
+from clusterproof.engine import Check, Outcome, Target
 from clusterproof.errors import BadInput, ClusterproofError
 from clusterproof.hosts.inventory import read_inventory, readable_by_ansible
+from clusterproof.layout import ROOT
 from clusterproof.mpi.checks.login import logs_in_unattended
 from clusterproof.mpi.compare import grouped
 from clusterproof.report.model import Finding
@@ -83,7 +84,7 @@ def play(inventory: Path, terminal: Terminal, extra: Sequence[str] = (), playboo
             complaints.append(event["stdout"].strip())
 
     with readable_by_ansible(inventory) as readable, terminal.console.status("Starting Ansible") as status:
-        path = (ansible.PACKAGE / "playbooks").resolve() / playbook
+        path = ROOT / "playbooks" / playbook
         ending, code = ansible.run(follow, DEADLINE, path, "-i", readable, *extra)
         close_task()
     if code and not (run.failures or run.unreachable):
@@ -91,10 +92,10 @@ def play(inventory: Path, terminal: Terminal, extra: Sequence[str] = (), playboo
     return run
 
 
-def provision(inventory: Path, terminal: Terminal, *, extra: Sequence[str] = ()) -> None:
+def provision(inventory: Path, terminal: Terminal, *, variables: Sequence[str] = (), limit: str | None = None) -> None:
     """Run site.yml. Hosts that cannot be reached are left out, and validation then names them."""
-    read_inventory(inventory)  # for its errors, which are clearer than the playbook's
-    run = play(inventory, terminal, extra)
+    read_inventory(inventory, variables)  # for its errors, which are clearer than the playbook's
+    run = play(inventory, terminal, [*ansible.extra_vars(variables), *(["--limit", limit] if limit else [])])
     run.raise_failure()
     if run.unreachable:
         terminal.say(f"Left out, as unreachable: {listing(list(run.unreachable))}", "yellow")
@@ -118,12 +119,16 @@ def nothing_in_the_way(problems: list[str], hosts: list[str]) -> Iterator[Findin
         )
 
 
-class _Plan:
+class _Plan(Target):
     def __init__(self, inventory: Path, terminal: Terminal) -> None:
+        super().__init__()
         self.inventory, self.terminal, self.hosts = inventory, terminal, read_inventory(inventory).hosts
         # The playbook has its own live view and must be cancellable by Ctrl-C, so it runs before the engine does.
         self.run = play(inventory, terminal, ["--check", "--diff"])
-        self.checks = [Check("mpi.playbook", "Judging the check run", _Plan.judge, deadline=60)]
+
+    @property
+    def checks(self) -> Sequence[Check[Any]]:
+        return [Check("mpi.playbook", "Judging the check run", _Plan.judge, deadline=60)]
 
     def judge(self) -> Outcome:
         run = self.run
@@ -142,9 +147,6 @@ class _Plan:
             "source": str(self.inventory),
             "hosts": [{"name": h.name} for h in self.hosts],
         }
-
-    def close(self) -> None:
-        """A check run starts nothing."""
 
 
 def plan_target(inventory: Path, terminal: Terminal) -> _Plan:

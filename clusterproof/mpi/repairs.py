@@ -21,6 +21,8 @@ _TAGS = {
     "locking-unavailable": "share",
     "attribute-cache-lag": "share",
 }
+# A cause that a job's output named, or one about the user's own files, is not known well enough to act on.
+_REPAIRABLE = ("mpi.names", "mpi.network", "mpi.peers", "mpi.share", "mpi.software", "mpi.hostfile", "mpi.world")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Repair:
 def repair_for(finding: Finding, cluster: Cluster) -> Repair | None:
     """None where no safe repair exists. On a cluster that someone else built, only names are ours to set."""
     tags, hosts = _TAGS.get(finding.cause), list(finding.hosts if finding.mend_on is None else finding.mend_on)
-    if not tags or not hosts or cluster.kind == "local" or finding.check in ("mpi.ssh", "mpi.script"):
+    if not tags or not hosts or cluster.kind == "local" or finding.check not in _REPAIRABLE:
         return None
     if not cluster.provisioned and tags != "hosts":
         return None

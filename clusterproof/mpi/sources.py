@@ -11,11 +11,11 @@ from clusterproof.errors import BadInput, require_extra
 from clusterproof.hosts import read_hosts
 from clusterproof.hosts.inventory import read_inventory
 from clusterproof.hosts.model import PLAIN_NAME, Host, HostList
-from clusterproof.lab.layout import INVENTORY, SSH_CONFIG, Lab
+from clusterproof.lab.layout import INVENTORY, Lab
 from clusterproof.mpi.addresses import is_loopback
 from clusterproof.mpi.cluster import Cluster
 from clusterproof.mpi.target import MpiTarget
-from clusterproof.options import Options
+from clusterproof.options import Options, flag
 from clusterproof.textfile import read_bytes
 
 _SLOWNESS = {"container": 1, "uml": 4, "qemu": 10}
@@ -34,10 +34,10 @@ def open_cluster(kind: str, value: Any, options: Options) -> MpiTarget:
     if kind == "local":
         hosts, options = _this_machine(options)
     elif kind == "lab":
-        lab = Lab.load()
-        hosts, slowness = _lab_hosts(lab), _SLOWNESS[lab.machine]
+        slowness = _SLOWNESS[Lab.load().machine]
+        hosts = replace(read_inventory(INVENTORY, options.extra_vars), source="the lab")
     else:
-        hosts = read_inventory(value) if kind == "inventory" else read_hosts(value)
+        hosts = (read_inventory if kind == "inventory" else read_hosts)(value, options.extra_vars)
         kind = "inventory" if hosts.dialect == "Ansible" else kind
     if options.user and not PLAIN_NAME.fullmatch(options.user):
         raise BadInput(f"--user {options.user}: that is no user name")
@@ -57,8 +57,7 @@ def open_cluster(kind: str, value: Any, options: Options) -> MpiTarget:
     if hosts.hosts[0].local:
         options = options.with_full_paths()
     for option, path in options.relative_paths().items():
-        flag = "--" + option.replace("_", "-")
-        raise BadInput(f"{flag} {path} is not an absolute path", "Give the path that it has on the hosts.")
+        raise BadInput(f"{flag(option)} {path} is not an absolute path", "Give the path that it has on the hosts.")
     return MpiTarget(Cluster(hosts, replace(options, patience=options.patience * slowness), kind), slowness)
 
 
@@ -72,14 +71,6 @@ def _this_machine(options: Options) -> tuple[HostList, Options]:
     return HostList([host], "this machine", "local"), replace(
         options, python=options.python or sys.executable, mpiexec=mpiexec
     )
-
-
-def _lab_hosts(lab: Lab) -> HostList:
-    """What the lab's inventory says, without the second that it takes to start Ansible."""
-    hosts = [Host(node.name, lab.slots, ssh_options=["-F", str(SSH_CONFIG)], mpi_user="mpi") for node in lab.nodes]
-    tensorflow = "mpi_runtime_tensorflow=false" not in INVENTORY.read_text().lower()
-    settings = {"share_exists": lab.machine == "container", "tensorflow": tensorflow}
-    return HostList(hosts, "the lab", "Ansible", settings=settings)
 
 
 def _is_this_machine(host: Host) -> bool:

@@ -1,42 +1,47 @@
 """An MPI cluster as the engine sees it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
+from clusterproof.checks import shared_checks
 from clusterproof.engine import Check, Outcome
+from clusterproof.jobs.validation import Validation
 from clusterproof.mpi.build import label
-from clusterproof.mpi.checks import LADDER
-from clusterproof.mpi.cluster import Cluster, HostsLost
+from clusterproof.mpi.checks import JOBS, PROBES
+from clusterproof.mpi.cluster import Cluster
 from clusterproof.mpi.repairs import repair_for
+from clusterproof.mpi.runner import MpiRunner
 
 _SHOWN = ("hostname", "system", "kernel", "architecture", "user", "uid", "gid", "cpus")
+_READS = {"local": (), "machinefile": ("ssh_config",)}
 
 
-class MpiTarget:
+class MpiTarget(Validation[MpiRunner]):
+    ships_script = False  # the user's own mpiexec would need it on every host too
+
     def __init__(self, cluster: Cluster, slowness: float = 1) -> None:
         """`slowness` is how much longer than real hosts these are known to take."""
-        self.cluster = cluster
-        growth = slowness * (1 + len(cluster.hosts) / 16)
-        self.checks: list[Check[Any]] = [
-            replace(check, run=partial(self._run, check), deadline=check.deadline * growth)
-            for check in LADDER
-            if check.id != "mpi.script" or cluster.options.script
-        ]
+        super().__init__(MpiRunner(cluster), cluster.options)
+        self.cluster, self.slowness, cluster.findings = cluster, slowness, self.findings
+        self.reads = ("python", "user", "mpiexec", "share", *_READS.get(cluster.kind, ("ssh_config", "extra_vars")))
 
-    def _run(self, check: Check[Cluster], _: object) -> Outcome:
-        try:
-            outcome = check.run(self.cluster)
-        except HostsLost as lost:
-            outcome = Outcome("a host stopped answering", [lost.finding])
-            for host in lost.finding.hosts:  # so that no later check waits for it again
-                self.cluster.facts.pop(host, None)
+    @property
+    def checks(self) -> Sequence[Check[Any]]:
+        checks = [*(check.on(self.cluster) for check in PROBES), *JOBS]
+        checks += shared_checks("mpi", self.options, needs="mpi.collectives")
+        growth = self.slowness * (1 + len(self.cluster.hosts) / 16)
+        return [replace(check, deadline=check.deadline * growth) for check in checks]
+
+    def must_use_gpus(self) -> bool:
+        declared = any(host.gpus for host in self.cluster.hosts.values())  # known before any host is reached
+        return super().must_use_gpus() or (declared and self.options.gpus is None)
+
+    def review(self, check_id: str, outcome: Outcome) -> None:
+        super().review(check_id, outcome)
         for finding in outcome.findings:
-            finding.check = check.id
             if repair := repair_for(finding, self.cluster):
                 finding.fix += f"\nOr add --fix, which runs: {repair}"
-        self.cluster.findings += outcome.findings
-        return outcome
 
     def describe(self) -> dict[str, Any]:
         cluster = self.cluster
@@ -45,18 +50,15 @@ class MpiTarget:
 
     def _facts(self, host: str) -> dict[str, Any]:
         """What is already known of a host; nothing more is asked of it."""
-        cluster, measured = self.cluster, vars(self.cluster)
+        cluster = self.cluster
         if host not in cluster.facts:
             return {}
         facts = {key: cluster.facts[host][key] for key in _SHOWN} | {"slots": cluster.slots(host)}
-        if "addresses" in measured:
+        if "addresses" in vars(cluster):
             interface = cluster.interface(host)
             facts |= {"interface": interface.get("name")} | {
                 k: interface.get(k) for k in ("address", "mtu", "speed_mbit")
             }
-        if "build" in measured and (versions := (cluster.build.hosts.get(host) or {}).get("versions")):
+        if versions := cluster.versions_so_far(host):
             facts |= {"mpi": label(versions["library"]), "python": versions["python"], **versions["packages"]}
         return facts
-
-    def close(self) -> None:
-        self.cluster.close()

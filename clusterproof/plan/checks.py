@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from clusterproof.engine import Check, Outcome, Skip
+from clusterproof.engine import Check, Outcome, Skip, Target
 from clusterproof.errors import CouldNotCheck
 from clusterproof.plan import quota, rules
 from clusterproof.plan.credentials import sign_in
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 _LEFT_OUT = ["disks", "storage", "the NAT gateway and its address", "traffic", "tax"]
 
 
-class Plan:
+class Plan(Target):
     def __init__(self, stack: StackFile, offline: bool) -> None:
+        super().__init__()
         self.stack, self.offline = stack, offline
         self.databricks = isinstance(stack.config, DatabricksConfig)
         self._region: Region | None = None

@@ -9,7 +9,7 @@ import jinja2
 from clusterproof import __version__
 from clusterproof.report import charts
 from clusterproof.report.model import Report
-from clusterproof.report.text import counted, headline, listing, printable, rows, size_in_bytes
+from clusterproof.report.text import caveat, counted, gap_lines, headline, listing, printable, rows, size_in_bytes
 
 CHARTED_OPERATIONS = ("allreduce", "allgather", "alltoall", "bcast", "reduce_scatter")
 _OWN_TO_EACH_HOST = ("name", "hostname", "address")
@@ -30,6 +30,8 @@ def to_html(report: Report) -> str:
         report=report,
         version=__version__,
         headline=headline(report),
+        caveat=caveat(report),
+        gaps=gap_lines(report),
         rows=rows,
         listing=listing,
         counted=counted,

@@ -1,15 +1,21 @@
-"""A report as JUnit XML, one test case a check."""
+"""A report as JUnit XML, one test case a check, and one for what was not checked."""
 
 from xml.etree import ElementTree
 
-from clusterproof.report.model import Report
-from clusterproof.report.text import printable, rows
+from clusterproof.report.model import CheckResult, Report
+from clusterproof.report.text import gap_lines, printable, rows
 
 _TAGS = {"fail": "failure", "error": "error", "skip": "skipped", "warn": "system-out"}
 
 
 def to_junit(report: Report) -> str:
-    statuses = [check.status for check in report.checks]
+    # A CI server reads only the cases, so what was not checked is one, and it is an error if it cost the verdict.
+    decisive = report.verdict == "inconclusive" and all(check.status != "error" for check in report.checks)
+    checks = list(report.checks)
+    if report.not_checked and report.verdict != "fail":
+        summary = "; ".join(gap_lines(report))
+        checks.append(CheckResult(id="not_checked", status="error" if decisive else "skip", summary=summary))
+    statuses = [check.status for check in checks]
     suites = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
         suites,
@@ -21,7 +27,7 @@ def to_junit(report: Report) -> str:
         skipped=str(statuses.count("skip")),
         time=str(report.seconds),
     )
-    for check in report.checks:
+    for check in checks:
         case = ElementTree.SubElement(suite, "testcase", classname="clusterproof", name=check.id)
         case.set("time", str(check.seconds))
         if check.status == "pass":

@@ -35,6 +35,16 @@ class CheckResult(BaseModel):
     metrics: dict[str, Any] = {}
 
 
+class Gap(BaseModel):
+    """Something that applies to the cluster and was not tested."""
+
+    what: str
+    why: str
+    hosts: list[str] = []
+    # Whether the verdict cannot be `pass` without it, even without --strict. Not part of the report.
+    required: bool = Field(default=False, exclude=True)
+
+
 class Report(BaseModel):
     model_config = ConfigDict(populate_by_name=True)
 
@@ -45,6 +55,8 @@ class Report(BaseModel):
     seconds: float = 0.0
     checks: list[CheckResult] = []
     findings: list[Finding] = []
+    not_checked: list[Gap] = []
+    warnings: list[str] = []  # about the command, not the cluster
 
     @model_validator(mode="after")
     def _hide_secrets(self) -> Self:
@@ -56,11 +68,17 @@ class Report(BaseModel):
             finding.evidence = list(map(redact, finding.evidence))
             for name in ("found", "expected", "fix", "recheck"):
                 setattr(finding, name, redact(getattr(finding, name)))
+        for gap in self.not_checked:
+            gap.what, gap.why = redact(gap.what), redact(gap.why)
         return self
 
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
+
+    @property
+    def proven(self) -> bool:
+        return self.verdict == "pass"
 
     def check(self, check_id: str) -> CheckResult | None:
         return next((check for check in self.checks if check.id == check_id), None)

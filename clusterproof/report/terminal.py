@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from clusterproof.report.model import CheckResult, Finding, Report
-from clusterproof.report.text import counted, headline, listing, printable, rows, safe
+from clusterproof.report.text import caveat, counted, gap_lines, headline, listing, printable, rows, safe
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim", "error": "magenta"}
 _VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold magenta"}
@@ -17,9 +17,11 @@ _INDENT = " " * 12
 class Terminal:
     """Everything goes through `Text`, so that brackets in a host's output are never read as markup."""
 
-    def __init__(self, *, stderr: bool = False) -> None:
+    def __init__(self, *, stderr: bool = False, quiet: bool = False) -> None:
         # Soft wrapping keeps a long command on one line, where it can be copied.
-        self.console = Console(stderr=stderr, highlight=False, soft_wrap=True)
+        self.console = Console(
+            stderr=stderr, quiet=quiet, highlight=False, soft_wrap=True, force_terminal=False if quiet else None
+        )
 
     @staticmethod
     def plain(text: str, style: str = "") -> Text:
@@ -47,7 +49,14 @@ class Terminal:
     def report(self, report: Report) -> None:
         for finding in report.findings:
             self.finding(finding)
+        if report.not_checked and report.verdict != "fail":
+            self.say("\nNot checked", "bold")
+            for line in gap_lines(report):
+                self.say(f"  {line}")
         word, style = headline(report), _VERDICT_STYLES[report.verdict]
+        limits = f" ({caveat(report)})" if caveat(report) else ""
         passed = sum(check.status in ("pass", "warn") for check in report.checks)
         tally = f"{passed} of {counted(len(report.checks), 'check')} passed, {counted(len(report.findings), 'finding')}"
-        self.console.print(Text.assemble((f"\n{word}", style), f"  {tally}, {report.seconds:.1f}s"))
+        self.console.print(
+            Text.assemble((f"\n{word}", style), (printable(limits), "yellow"), f"  {tally}, {report.seconds:.1f}s")
+        )

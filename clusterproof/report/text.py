@@ -51,3 +51,20 @@ def headline(report: Report) -> str:
     if report.target.get("plan"):
         return {"pass": "READY", "fail": "NOT READY", "inconclusive": "NOT FULLY CHECKED"}[report.verdict]
     return {"pass": "PROVEN", "fail": "FAILED", "inconclusive": "NOT PROVEN"}[report.verdict]
+
+
+def caveat(report: Report) -> str:
+    """What the headline does not cover. After a failure it is plain that the rest did not run."""
+    names = [] if report.verdict == "fail" else list(dict.fromkeys(gap.what for gap in report.not_checked))
+    others = [name for name in names if name != "training"]
+    parts = ["has not trained"] if "training" in names else []
+    return "; ".join(parts + ([f"not checked: {listing(others, 4)}"] if others else []))
+
+
+def gap_lines(report: Report) -> list[str]:
+    """What was not checked, with one line for each reason."""
+    by_reason: dict[str, list[str]] = {}
+    for gap in report.not_checked:
+        where = f" on {listing(gap.hosts)}" if gap.hosts and listing(gap.hosts) not in gap.why else ""
+        by_reason.setdefault(gap.why, []).append(gap.what + where)
+    return [f"{listing(what, 12)}: {why}" for why, what in by_reason.items()]

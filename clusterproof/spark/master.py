@@ -14,17 +14,18 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from shlex import quote
-from typing import Any
 
-from clusterproof.bundle import of_kind, records
-from clusterproof.engine import in_background
+from clusterproof.engine import in_background, pause
 from clusterproof.errors import BadInput, CouldNotCheck, require_extra
+from clusterproof.programs.records import PLAN_ENDED, parse
+from clusterproof.programs.spark.task import Plan
 from clusterproof.rules import excerpt
-from clusterproof.spark.job import job_script
 from clusterproof.spark.runner import Reply
+from clusterproof.spark.script import job_script
 
 _MASTER = re.compile(r"local(\[(\*|\d+)(,\d+)?\])?|local-cluster\[\d+,\d+,\d+\]|yarn|k8s://\S+|spark://(\S+:\d{1,5})")
 # Where Spark knows how many executors to expect, it then waits for them all.
@@ -40,31 +41,33 @@ class Master:
         self._executor_python = python or os.environ.get("PYSPARK_PYTHON")
         self._driver_python = _driver_python(self._executor_python)
         self._lines: queue.Queue[str | None] = queue.Queue()
-        self._lock, self._closed = threading.Lock(), False
+        self._lock, self._closed = threading.RLock(), False
         self._driver: subprocess.Popen[str] | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="clusterproof-", ignore_cleanup_errors=True)
 
-    def run(self, plan: dict[str, Any], seconds: float) -> Reply:
+    def carry_out(self, plan: Plan, seconds: float, cancel: threading.Event) -> Reply:
         deadline, first = time.monotonic() + seconds, self._driver is None
         driver = self._driver or self._start()
-        assert driver.stdin
-        with suppress(OSError, ValueError):  # a driver that has ended is noticed below
-            print(json.dumps(plan), file=driver.stdin, flush=True)
         lines: list[str] = []
-        try:
-            while (line := self._lines.get(timeout=max(deadline - time.monotonic(), 0))) is not None:
-                lines.append(line)
-                if of_kind("done", records(line)):
-                    return Reply.of("".join(lines))
-        except queue.Empty:
-            self._stop()
-            return Reply([], f"Spark gave no answer in {seconds:.0f} s; do other jobs hold its slots?", "".join(lines))
-        self._lines.put(None)
-        if first:
-            reason = " | ".join(excerpt("".join(line for line in lines if not line[:1].isspace()), 4))
-            hint = "It needs Java 17 and the cluster's version of pyspark on this machine."
-            raise CouldNotCheck(f"the Spark driver did not start: {reason}", hint)
-        return Reply.of("".join(lines))
+        in_background(partial(print, json.dumps(plan), file=driver.stdin, flush=True))  # a dead driver is noticed below
+        while not cancel.is_set() and time.monotonic() < deadline:
+            try:
+                line = self._lines.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            if line is None:
+                self._stop()
+                if first:
+                    reason = " | ".join(excerpt("".join(line for line in lines if not line[:1].isspace()), 4))
+                    hint = "It needs Java 17 and the cluster's version of pyspark on this machine."
+                    raise CouldNotCheck(f"the Spark driver did not start: {reason}", hint)
+                return Reply.of("".join(lines))
+            lines.append(line)
+            if PLAN_ENDED.of(parse(line)):
+                return Reply.of("".join(lines))
+        self._stop()
+        pause(0, cancel)
+        return Reply([], f"Spark gave no answer in {seconds:.0f} s; do other jobs hold its slots?", "".join(lines))
 
     def _start(self) -> subprocess.Popen[str]:
         _reach_any(self._addresses)
@@ -88,29 +91,33 @@ class Master:
                 errors="replace",
                 start_new_session=True,
             )
-            self._reader = in_background(self._read, self._driver.stdout)
-        return self._driver
-
-    def _read(self, output: Iterable[str]) -> None:
-        for line in output:
-            self._lines.put(line)
-        self._lines.put(None)
+            self._lines = queue.Queue()
+            self._reader = in_background(_read, self._driver.stdout, self._lines)
+            return self._driver
 
     def _stop(self) -> None:
-        """SIGTERM lets the JVM hand its executors back. It holds the output pipe, which therefore closes last."""
-        if self._driver and self._driver.returncode is None:
-            with suppress(ProcessLookupError, TimeoutError):
-                os.killpg(self._driver.pid, signal.SIGTERM)
-                self._reader.exception(timeout=15)
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._driver.pid, signal.SIGKILL)
-            self._driver.wait()
+        """End the driver; the next plan starts another. SIGTERM lets its JVM hand the executors back."""
+        with self._lock:
+            driver, self._driver = self._driver, None
+            if driver:
+                with suppress(ProcessLookupError, PermissionError, TimeoutError):
+                    os.killpg(driver.pid, signal.SIGTERM)
+                    self._reader.exception(timeout=15)  # the JVM holds the output pipe, which therefore closes last
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(driver.pid, signal.SIGKILL)
+                driver.wait()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._stop()
             self._folder.cleanup()
+
+
+def _read(output: Iterable[str], lines: queue.Queue[str | None]) -> None:
+    for line in output:
+        lines.put(line)
+    lines.put(None)
 
 
 def _driver_python(executor_python: str | None) -> str:

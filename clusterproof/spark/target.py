@@ -5,64 +5,130 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from clusterproof.checks import shared_checks
+from clusterproof.checks.script import shipped
 from clusterproof.data.connection import connect
 from clusterproof.data.locations import refuse_credentials
-from clusterproof.engine import Check, Outcome, Target
+from clusterproof.engine import Check, Outcome
 from clusterproof.errors import require_extra
+from clusterproof.jobs import JobSpec
+from clusterproof.jobs.endings import hosts_of
+from clusterproof.jobs.validation import Validation
 from clusterproof.options import Options
+from clusterproof.programs.records import CENSUS, EXECUTOR
+from clusterproof.programs.spark.task import Plan
+from clusterproof.report.text import counted
 from clusterproof.spark import rules
-from clusterproof.spark.checks import SparkTarget
 from clusterproof.spark.master import Master
+from clusterproof.spark.runner import OVERHEAD_SECONDS, Driver, SparkRunner, not_started
 
 START_SECONDS = 1200
+CENSUS_SECONDS = 90 + OVERHEAD_SECONDS
 
 
-def from_master(url: str, options: Options) -> Target:
-    return SparkTarget(Master(url, options.python), options.with_full_paths(), {"kind": "spark", "master": url})
+class SparkTarget(Validation[SparkRunner]):
+    reads: tuple[str, ...] = ("python",)
+    scratch_checkpoints = True  # a stack's own training job resumes from the same directory
+
+    def __init__(self, driver: Driver, options: Options, about: dict[str, Any]) -> None:
+        shipped(options.script)  # a bad one is refused before a cluster is started
+        super().__init__(SparkRunner(driver, options.gpus, options.patience), options.with_full_paths())
+        self.about, self.expected_workers = about, options.workers or 0
+
+    @property
+    def checks(self) -> Sequence[Check[Any]]:
+        return self._checks_after()
+
+    def _checks_after(self, *first: str) -> list[Check[Any]]:
+        # The driver stops its own plan first, and says more than the engine's deadline could.
+        counting = Check(
+            "spark.executors", "Counting executors and slots", SparkTarget.count, 2 * CENSUS_SECONDS, first
+        )
+        listed = ("checkpoints", "data")
+        overhead = 4 * OVERHEAD_SECONDS
+        return [
+            counting,
+            *shared_checks("spark", self.options, needs=counting.id, overhead=overhead, always_listed=listed),
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        return {**self.about, "hosts": hosts_of(self.runner.executors)}
+
+    def must_use_gpus(self) -> bool:
+        return super().must_use_gpus() or bool(self.runner.gpus)
+
+    def count(self) -> Outcome:
+        runner, patience, what = self.runner, self.options.patience, "a trivial barrier stage"
+        plan = Plan(census={"workers": self.expected_workers, "seconds": 8 * patience})
+        reply = runner.driver.carry_out(plan, CENSUS_SECONDS * patience, self.cancel)
+        if reply.failure:
+            self.accept(JobSpec("census", what=what), not_started(reply))
+        (census,), runner.executors = CENSUS.of(reply.records), EXECUTOR.of(reply.records)
+        runner.executor_count = census["executors"]
+        findings = list(rules.enough_slots(census, self.expected_workers or max(len(runner.executors), 1)))
+        for gap in runner.missed(what, runner.executors):
+            self.leave_out(gap.what, gap.why, gap.hosts)
+        summary = (
+            f"Spark {census['spark']}, {counted(census['executors'], 'executor')}, {counted(census['slots'], 'slot')}"
+        )
+        metrics = {
+            key: value for key, value in census.items() if key in ("spark", "executors", "slots", "worker_reuse")
+        }
+        metrics["executors_probed"] = len({executor["address"] for executor in runner.executors})
+        metrics["python"] = sorted({executor["python"] for executor in runner.executors})
+        return Outcome(summary, findings, metrics)
 
 
-def from_profile(name: str, options: Options) -> Target:
-    return DatabricksTarget({"profile": name}, options.with_full_paths())
+def from_master(url: str, options: Options) -> SparkTarget:
+    return SparkTarget(Master(url, options.python), options, {"kind": "spark", "master": url})
 
 
-def from_stack(outputs: dict[str, Any], options: Options) -> Target:
+def from_profile(name: str, options: Options) -> SparkTarget:
+    return DatabricksTarget({"profile": name}, options)
+
+
+def from_stack(outputs: dict[str, Any], options: Options) -> SparkTarget:
     refuse_credentials(outputs.get("s3Source") or "")
     own_volume = not options.data and not outputs.get("s3Source")
     options = replace(
         options,
         cluster_id=options.cluster_id or outputs["clusterId"],
         workers=options.workers or int(outputs["workers"]),
-        gpus=int(outputs["gpusPerWorker"]) if options.gpus is None else options.gpus,
+        gpus=(int(outputs["gpusPerWorker"]) or None) if options.gpus is None else options.gpus,
         data=options.data or outputs.get("s3Source") or outputs["dataPath"],
         checkpoint_dir=options.checkpoint_dir or outputs["checkpointPath"],
     )
     login = {"host": outputs["workspaceUrl"], "resource_id": outputs["workspaceResourceId"]}
-    return DatabricksTarget(login, options.with_full_paths(), data_may_be_empty=own_volume)
+    target = DatabricksTarget(login, options)
+    target.data_may_be_empty = own_volume
+    return target
 
 
 class DatabricksTarget(SparkTarget):
-    def __init__(self, login: dict[str, str], options: Options, data_may_be_empty: bool = False) -> None:
+    reads = ("cluster_id",)
+
+    def __init__(self, login: dict[str, str], options: Options) -> None:
         require_extra("databricks", "databricks")
         from clusterproof.spark.workspace import Workspace
 
         self.workspace = Workspace(partial(connect, **login, patience=options.patience), options.cluster_id)
-        super().__init__(self.workspace, options, {"kind": "databricks"}, data_may_be_empty)
+        super().__init__(self.workspace, options, {"kind": "databricks"})
 
     @property
     def checks(self) -> Sequence[Check[Any]]:
         first = Check("databricks.cluster", "Starting the cluster", DatabricksTarget.check_cluster, START_SECONDS + 180)
-        return [first, *self._ladder(first.id)]
+        return [first, *self._checks_after(first.id)]
 
     def check_cluster(self) -> Outcome:
         cluster, started = self.workspace.cluster(), False
         runtime = cluster.get("spark_version", "")
         self.about |= {"workspace": self.workspace.client.config.host, "cluster": self.workspace.cluster_id}
-        self.workers = self.workers or cluster.get("num_workers", 0)
-        if self.gpus is None:
-            self.gpus = int("-gpu-" in runtime)
+        self.expected_workers = self.expected_workers or cluster.get("num_workers", 0)
+        if self.runner.gpus is None and "-gpu-" in runtime:
+            self.runner.gpus = 1
         findings = list(rules.fit_for_barriers(cluster))
         if all(finding.severity == "warn" for finding in findings):
-            cluster, started = self.workspace.start_cluster(START_SECONDS * self.options.patience)
+            cluster, started = self.workspace.start_cluster(START_SECONDS * self.options.patience, self.cancel)
             findings += rules.cluster_runs(cluster)
         summary = f"{cluster.get('cluster_name')}, {runtime}, {cluster.get('node_type_id')}"
         metrics = {"runtime": runtime, "node_type": cluster.get("node_type_id"), "started": started}

@@ -3,12 +3,11 @@
 import base64
 import json
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 from databricks.sdk import WorkspaceClient
@@ -16,29 +15,32 @@ from databricks.sdk.errors import BadRequest, NotFound
 from databricks.sdk.service import compute, jobs
 from databricks.sdk.service.workspace import ImportFormat
 
-from clusterproof.bundle import Record
 from clusterproof.data.connection import asking
-from clusterproof.errors import BadInput, CouldNotCheck
-from clusterproof.report.text import listing, safe
-from clusterproof.spark.job import job_script
+from clusterproof.engine import pause
+from clusterproof.errors import BadInput
+from clusterproof.jobs.leftovers import Leftovers
+from clusterproof.programs.spark.task import Plan
+from clusterproof.report.text import listing
 from clusterproof.spark.runner import Reply
+from clusterproof.spark.script import job_script
 
+Object = dict[str, Any]
+
+MOST_PARAMETER_BYTES = 9000  # the Jobs API takes 10,000
 _ENDED = ("TERMINATED", "SKIPPED", "INTERNAL_ERROR")
 
 
 class Workspace:
     def __init__(self, connect: Callable[[], WorkspaceClient], cluster_id: str | None) -> None:
         self._connect, self.cluster_id = connect, cluster_id or ""
-        self._script = ""
-        # What close() must undo, in reverse order, by the command that does the same.
-        self._undo: dict[str, Callable[[], object]] = {}
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._scripts: dict[str, str] = {}  # the paths of those uploaded, by their content
+        self._leftovers = Leftovers()
 
     @cached_property
     def client(self) -> WorkspaceClient:
         return self._connect()
 
-    def cluster(self) -> Record:
+    def cluster(self) -> Object:
         """The cluster as the REST API describes it."""
         self.cluster_id = self.cluster_id or self.client.config.cluster_id or self._only_cluster()
         with asking("describe the cluster"):
@@ -57,10 +59,10 @@ class Workspace:
             raise BadInput(f"the workspace has {len(clusters)} all-purpose clusters", hint)
         return clusters[0].cluster_id or ""
 
-    def start_cluster(self, seconds: float) -> tuple[Record, bool]:
+    def start_cluster(self, seconds: float, cancel: threading.Event) -> tuple[Object, bool]:
         """The cluster once it runs, has failed to, or is late; and whether it had to be started."""
         started = False
-        for _ in self._polls(seconds):
+        for _ in _polls(seconds, cancel):
             cluster = self.cluster()
             state = cluster.get("state")
             if state in ("RUNNING", "ERROR") or (state == "TERMINATED" and started):
@@ -70,44 +72,56 @@ class Workspace:
         return cluster, started
 
     def _start(self) -> bool:
-        stop = f"databricks clusters delete {self.cluster_id}"  # which stops it, and keeps its definition
-        with self._changing("start the cluster"):
-            # Noted first, since a call whose reply is lost may still have started it.
-            self._undo[stop] = lambda: self.client.clusters.delete(self.cluster_id)
+        stop = f"Run: databricks clusters delete {self.cluster_id}"  # which stops it, and keeps its definition
+
+        def start() -> bool:
             try:
                 self.client.clusters.start(self.cluster_id)
             except OSError as error:
-                if getattr(error, "error_code", None):  # a plain refusal
-                    del self._undo[stop]
+                if getattr(error, "error_code", None):  # a plain refusal; a call whose reply was lost may have worked
+                    self._leftovers.forget(stop)
                 if "unexpected state" not in str(error):
                     raise
                 return False  # someone else was quicker, and the cluster is theirs to stop
-        return True
+            return True
 
-    def run(self, plan: dict[str, Any], seconds: float) -> Reply:
-        python = jobs.SparkPythonTask(f"/Workspace{self._upload()}", parameters=["plan", json.dumps(plan)])
+        with asking("start the cluster"):
+            return self._leftovers.make(stop, start, lambda: self.client.clusters.delete(self.cluster_id))
+
+    def carry_out(self, plan: Plan, seconds: float, cancel: threading.Event) -> Reply:
+        arguments = ["plan", json.dumps(plan)]
+        fits = len(json.dumps(arguments)) < MOST_PARAMETER_BYTES
+        script = self._upload(job_script(None if fits else arguments))
+        python = jobs.SparkPythonTask(f"/Workspace{script}", parameters=arguments if fits else [])
         task = jobs.SubmitTask(task_key="clusterproof", existing_cluster_id=self.cluster_id, spark_python_task=python)
-        with self._changing("accept the run"):
-            run_id = self.client.jobs.submit(
+        by_hand, unfinished = "Cancel the run `clusterproof validate` under Job runs.", []
+
+        def submit() -> int:
+            submitted = self.client.jobs.submit(
                 run_name="clusterproof validate",
                 tasks=[task],
                 idempotency_token=secrets.token_hex(16),  # the SDK retries
                 timeout_seconds=round(seconds) + 60,  # in case this process is killed outright
-            ).run_id
-            cancel = f"databricks jobs cancel-run {run_id}"
-            self._undo[cancel] = lambda: self.client.jobs.cancel_run(run_id)
-        for _ in self._polls(seconds):
-            with asking("report on the run"):
-                run = self.client.jobs.get_run(run_id).as_dict()
-            if result := result_of(run):
-                self._undo.pop(cancel, None)
-                return self._reply(run, result)
-        with self._changing("cancel the run"):
-            self._undo[cancel]()
-            del self._undo[cancel]
+            )
+            unfinished.append(submitted.run_id)
+            return int(submitted.run_id)
+
+        try:
+            with asking("accept the run"):
+                run_id = self._leftovers.make(
+                    by_hand, submit, lambda: list(map(self.client.jobs.cancel_run, unfinished))
+                )
+            for _ in _polls(seconds, cancel):
+                with asking("report on the run"):
+                    run = self.client.jobs.get_run(run_id).as_dict()
+                if result := result_of(run):
+                    unfinished.clear()
+                    return self._reply(run, result)
+        finally:
+            self._leftovers.remove(by_hand)
         return Reply([], f"run {run_id} was cancelled, unfinished after {seconds:.0f} s", run.get("run_page_url", ""))
 
-    def _reply(self, run: Record, result: str) -> Reply:
+    def _reply(self, run: Object, result: str) -> Reply:
         output = jobs.RunOutput()
         with asking("return the run's output"):
             try:
@@ -124,46 +138,36 @@ class Workspace:
         text = "\n".join(filter(None, [*said, run.get("run_page_url")]))
         return Reply([], f"run {run['run_id']} ended as {result}", text)
 
-    def _upload(self) -> str:
-        if not self._script:
-            with self._changing("accept the driver script"):
+    def _upload(self, script: str) -> str:
+        if script not in self._scripts:
+            with asking("accept the driver script"):
                 user = self.client.current_user.me().user_name
                 path = f"/Users/{user}/clusterproof-validation-{secrets.token_hex(4)}.py"
-                content = base64.b64encode(job_script().encode()).decode()
+                files, content = self.client.workspace, base64.b64encode(script.encode()).decode()
                 # Not `upload`: the SDK does not retry its multipart body after a 429.
-                self.client.workspace.import_(path, content=content, format=ImportFormat.AUTO, overwrite=True)
-                self._undo[f"databricks workspace delete {path}"] = lambda: self.client.workspace.delete(path)
-                self._script = path
-        return self._script
+                upload = partial(files.import_, path, content=content, format=ImportFormat.AUTO, overwrite=True)
+                self._leftovers.make(f"Run: databricks workspace delete {path}", upload, partial(self._delete, path))
+            self._scripts[script] = path
+        return self._scripts[script]
 
-    def _polls(self, seconds: float) -> Iterator[None]:
-        deadline, pause = time.monotonic() + seconds, 0.2
-        yield
-        while time.monotonic() < deadline and not self._closed.wait(pause):
-            yield
-            pause = min(pause * 1.2, 5)
-
-    @contextmanager
-    def _changing(self, what: str) -> Iterator[None]:
-        """close() waits for a change that is under way, and none begins after it."""
-        with self._lock, asking(what):
-            if self._closed.is_set():
-                raise CouldNotCheck("the validation has ended")
-            yield
+    def _delete(self, path: str) -> None:
+        with suppress(NotFound):
+            self.client.workspace.delete(path)
 
     def close(self) -> None:
-        self._closed.set()
-        with self._lock:
-            while self._undo:
-                command, undo = self._undo.popitem()
-                try:
-                    undo()
-                except (OSError, ValueError) as error:
-                    reason = str(error).partition("\n")[0]
-                    print(safe(f"warning: could not clean up ({reason}). Run: {command}"), file=sys.stderr)
+        self._leftovers.close()
 
 
-def result_of(run: Record) -> str:
+def _polls(seconds: float, cancel: threading.Event) -> Iterator[None]:
+    deadline, interval = time.monotonic() + seconds, 0.2
+    yield
+    while time.monotonic() < deadline:
+        pause(interval, cancel)
+        yield
+        interval = min(interval * 1.2, 5)
+
+
+def result_of(run: Object) -> str:
     """How a run ended, or "" while it lasts. `status` is replacing `state`; a failure in either one counts."""
     state, status = run.get("state", {}), run.get("status", {})
     if state.get("life_cycle_state") not in _ENDED and status.get("state") != "TERMINATED":

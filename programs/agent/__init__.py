@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .. import MARKER
+from ..records import MARKER
 from . import host, jobs, network, share, software
 
 PROBES = {"host": host, "jobs": jobs, "network": network, "share": share, "software": software}

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .. import gpus
 from ..workspace import identity
 from .tools import run, text
 
@@ -35,6 +36,7 @@ def facts() -> dict[str, Any]:
         "gid": os.getegid(),
         "cpus": min([len(cpus), *_cpu_quotas()]),
         "cores": len(siblings),
+        "gpus": gpus.count(),
         "interfaces": _interfaces(),
         "default_interface": next(iter(re.findall(r"(?m)^(\S+)\t0{8}\t", text("/proc/net/route"))), None),
         "ssh_address": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]),

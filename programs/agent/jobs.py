@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from ..redaction import redact
+from ..silence import Silence
 from ..workspace import identity
 from . import tools
 
 KEPT_OUTPUT = 100_000
 _closing = threading.Event()
+_stopping = threading.Event()
 _starting = threading.Lock()
 
 
@@ -33,16 +35,12 @@ def prepare(folder: str, environment: dict[str, str | None]) -> None:
     job = Path(folder, identity())
     shutil.rmtree(job, ignore_errors=True)
     job.mkdir()
+    _stopping.clear()
     (job / "environment.json").write_text(json.dumps(environment))
 
 
-def run(
-    folder: str, command: list[str], machinefile: str, cwd: str, env: dict[str, str], quiet: float, starting: float
-) -> dict[str, Any]:
-    """Run the launcher until it ends, or until no rank here has reported for `quiet` seconds.
-
-    Before any rank has reported a step, `starting` seconds are allowed instead. A user's script reports by printing.
-    """
+def run(folder: str, command: list[str], machinefile: str, env: dict[str, str], silence: list[float]) -> dict[str, Any]:
+    """Run the launcher until it ends, `stop` is called, or it and the ranks here have been silent for too long."""
     job, log = Path(folder, identity()), Path(folder, "output")
     Path(folder, "machinefile").write_text(machinefile)
     with contextlib.ExitStack() as stack:
@@ -50,18 +48,21 @@ def run(
         with _starting:
             if _closing.is_set():
                 raise RuntimeError("the run is over")
-            process = stack.enter_context(tools.started(command, stdout=output, cwd=cwd, env={**os.environ, **env}))
-        heard, seen = time.monotonic(), ""
-        while process.poll() is None and time.monotonic() - heard < (quiet if '"step"' in seen else starting):
+            process = stack.enter_context(tools.started(command, stdout=output, cwd=folder, env={**os.environ, **env}))
+        clock = Silence(*silence)
+        while process.poll() is None and not _stopping.is_set():
+            if clock.has_run_out(f"{log.stat().st_size}\n{_records(job)}"):
+                break
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.25)
-            latest = _records(job) + (str(log.stat().st_size) if "script" in command else "")
-            if seen != latest:
-                heard, seen = time.monotonic(), latest
         # Read before a hung job is ended, since what the launcher says to that is only noise.
         result = {"code": process.poll(), "output": redact(_both_ends(log)), "marks": _calling_back(folder)}
         sweep(folder, ranks_only=True)
     return result
+
+
+def stop() -> None:
+    _stopping.set()
 
 
 def collect(folder: str, marks: list[str]) -> dict[str, Any]:

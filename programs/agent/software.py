@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-from .. import MARKER
+from ..records import MARKER, VERSIONS, parse
 from .tools import at_once, run, started, text
 
 LAUNCHERS = ("mpiexec", "mpiexec.hydra", "mpirun")
@@ -40,14 +39,14 @@ def inspect(bundle: str, mpiexec: str, python: str, environment: dict[str, str],
     launcher, versions = (
         result or (None, "") for result in at_once(lambda c: run(c, seconds, env), commands, seconds + 1)
     )
-    record = re.search(f"{MARKER}(.*)", versions[1])
+    record = next(iter(VERSIONS.of(parse(versions[1]))), None)
     folders = [Path(mpiexec).parent, Path(mpiexec).resolve().parent]
     proxies = [folder / name for folder in folders for name in ("hydra_pmi_proxy", "orted", "prted")]
     return {
         "launcher": launcher[1] if launcher[0] == 0 else "",
         "launcher_error": launcher[1] if launcher[0] else "",
         "proxies": sorted({proxy.name for proxy in proxies if os.access(proxy, os.X_OK)}),
-        "versions": json.loads(record.group(1)) if record else None,
+        "versions": record,
         "python_error": "" if record else versions[1] or f"{python} did not answer in {seconds:.0f} s",
         "settings": {**_configured(Path(mpiexec), env), **{k: v for k, v in env.items() if k.startswith(STEERING)}},
     }
@@ -59,10 +58,6 @@ def callback(mpiexec: str, names: list[str], seconds: float) -> str | None:
         matches = (re.search(rb"--control-port (\S+):\d+", line) for line in process.stdout or ())
         found = at_once(lambda _: next(filter(None, matches), None), [None], seconds)[0]
     return str(found.group(1), "utf-8") if found else None
-
-
-def readable(paths: list[str]) -> list[bool]:
-    return [os.access(path, os.R_OK) for path in paths]
 
 
 def read(path: str) -> str | None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+
+from ..records import Memory
 
 
-def memory() -> dict[str, Any]:
+def memory() -> Memory:
     """This container's limit and use in bytes, and how many of its processes were killed for passing the limit."""
     root = Path("/sys/fs/cgroup")
     if (root / "memory.max").exists():

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
-import subprocess
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
-from .. import emit
+from ..gpus import device_files, listing
+from ..records import CONVOLUTION, UNFIT, Convolution
 from . import memory
 
 ROOM = 1536 << 20
@@ -18,28 +16,14 @@ ROOM = 1536 << 20
 def main(arguments: list[str]) -> None:
     use = memory()
     if find_spec("tensorflow") is None:
-        emit("unfit", reason="its image has no TensorFlow")
+        UNFIT.emit({"reason": "its image has no TensorFlow", "has_tensorflow": False})
     elif use["limit"] and use["limit"] - use["used"] < ROOM:  # passing the limit could kill someone's kernel
-        emit("unfit", reason=f"it has less than {ROOM >> 20} MiB of memory left for TensorFlow")
+        UNFIT.emit({"reason": f"it has less than {ROOM >> 20} MiB of memory left", "has_tensorflow": True})
     else:
-        emit(
-            "convolution",
-            device_files=sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*")),
-            nvidia_smi=nvidia_smi(),
-            hidden=os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"),
-            **convolve(),
-        )
+        CONVOLUTION.emit(convolve())
 
 
-def nvidia_smi() -> str:
-    try:
-        done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
-    return (done.stdout + done.stderr).strip()
-
-
-def convolve() -> dict[str, Any]:
+def convolve() -> Convolution:
     import numpy as np
     import tensorflow as tf
 
@@ -58,6 +42,9 @@ def convolve() -> dict[str, Any]:
             result = tf.nn.conv2d(image, kernel, 1, "VALID")
         errors.append(np.max(np.abs(result.numpy() / expected - 1)))
     return {
+        "device_files": device_files(),
+        "nvidia_smi": listing(30),
+        "hidden": os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"),
         "tensorflow": tf.__version__,
         "built_with_cuda": cuda,
         "missing_libraries": [name for name in wanted if cuda and not gpus and not loads(name)],

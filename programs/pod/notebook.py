@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import emit
+from ..records import JUPYTER, SURROUNDINGS, Jupyter, Surroundings
 from . import memory
 
 
@@ -19,11 +19,10 @@ def main(arguments: list[str]) -> None:
     server = find_server()
     if server:
         tls = server["url"].startswith("https")
-        emit("server", port=server["port"], base_url=server["base_url"], token=server["token"], tls=tls)
+        JUPYTER.emit(Jupyter(port=server["port"], base_url=server["base_url"], token=server["token"], tls=tls))
     if server and "--measure" in arguments:
         folder = try_folder(server.get("root_dir") or server["notebook_dir"])
-        emit("surroundings", memory=memory(), shm_bytes=shutil.disk_usage("/dev/shm").total, folder=folder)
-    emit("done")
+        SURROUNDINGS.emit(Surroundings(memory=memory(), shm_bytes=shutil.disk_usage("/dev/shm").total, folder=folder))
 
 
 def runtime_folders() -> list[Path]:
@@ -55,7 +54,7 @@ def find_server() -> dict[str, Any]:
     return {}
 
 
-def try_folder(path: str) -> dict[str, Any]:
+def try_folder(path: str) -> dict[str, str]:
     mounts = [line.split() for line in reversed(Path("/proc/mounts").read_text().splitlines())]
     above = [mount for mount in mounts if (os.path.realpath(path) + "/").startswith(mount[1].rstrip("/") + "/")]
     result = {"path": path, "filesystem": max(above, key=lambda mount: len(mount[1]))[2], "failed": "", "error": ""}

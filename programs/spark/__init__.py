@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import base64
+import io
 import json
+import math
 import sys
 import time
+import zipfile
 from functools import partial
 from typing import Any
 
-from .. import MARKER, emit, redaction
+from .. import gpus, records, redaction, silence, team
+from ..records import CENSUS, EXIT, PLAN_ENDED, TRAINING, UNREACHABLE, Census, Record, as_line
 from . import task
 
 SETTLED_SECONDS = 3  # executors register one by one; a count that has held this long is taken as the whole
+MEETING_SECONDS = 12  # every task listens before any program starts, so this is only for the dialling
 
 
 def drive(arguments: list[str], bundle: bytes) -> None:
@@ -28,7 +34,14 @@ def drive(arguments: list[str], bundle: bytes) -> None:
     from pyspark import cloudpickle
     from pyspark.sql import SparkSession
 
-    for module in (task, redaction):  # so that nothing has to be installed on the executors
+    for module in (
+        task,
+        gpus,
+        records,
+        redaction,
+        silence,
+        team,
+    ):  # so that nothing has to be installed on the executors
         cloudpickle.register_pickle_by_value(module)
     # Never stopped here: on Databricks the context belongs to the cluster.
     context = SparkSession.builder.appName("clusterproof").getOrCreate().sparkContext
@@ -39,23 +52,23 @@ def drive(arguments: list[str], bundle: bytes) -> None:
         try:
             carry_out(context, bundle, json.loads(plan))
         except Exception as error:
-            emit("done", error=f"{type(error).__name__}: {error}"[:20000])
+            PLAN_ENDED.emit({"error": redaction.redact(f"{type(error).__name__}: {error}")[:20000]})
         else:
-            emit("done", error="")
+            PLAN_ENDED.emit({"error": ""})
 
 
-def carry_out(context: Any, bundle: bytes, plan: dict[str, Any]) -> None:
+def carry_out(context: Any, bundle: bytes, plan: task.Plan) -> None:
     if "census" in plan:
         found = census(context, **plan["census"])
-        emit("census", **found)
+        CENSUS.emit(found)
         # Spark would refuse such a stage, the second only after ten minutes of retries.
         if found["dynamic_allocation"] or found["slots"] < max(plan["census"]["workers"], 1):
             return
-        plan = {"tasks": min(found["executors"], found["slots"]), "commands": [], "seconds": 0}
+        plan = {"tasks": min(found["executors"], found["slots"]), "command": []}
     stage(context, bundle, plan)
 
 
-def census(context: Any, workers: int, seconds: float) -> dict[str, Any]:
+def census(context: Any, workers: int, seconds: float) -> Census:
     """Count executors and slots. Too few for `workers` are believed only after `seconds` without a change."""
     scala = context._jsc.sc()
     local = bool(scala.isLocal())
@@ -79,24 +92,31 @@ def census(context: Any, workers: int, seconds: float) -> dict[str, Any]:
     }
 
 
-def stage(context: Any, bundle: bytes, plan: dict[str, Any]) -> list[dict[str, Any]]:
+def stage(context: Any, bundle: bytes, plan: task.Plan) -> list[Record]:
+    buffer = io.BytesIO(bundle)
+    with zipfile.ZipFile(buffer, "a") as archive:
+        for name, content in plan.pop("files", {}).items():
+            archive.writestr(name, base64.b64decode(content))
     tasks = context.parallelize(range(plan["tasks"]), plan["tasks"]).barrier()
-    records: list[dict[str, Any]] = tasks.mapPartitions(partial(task.run, bundle, plan)).collect()
-    for record in records:
-        print(MARKER + json.dumps(record), flush=True)
-    return records
+    emitted: list[Record] = tasks.mapPartitions(partial(task.run, buffer.getvalue(), plan)).collect()
+    print("".join(map(as_line, emitted)), end="", flush=True)
+    return emitted
 
 
-def train(context: Any, bundle: bytes, workers: int, gpus: int, options: list[str]) -> None:
+def train(context: Any, bundle: bytes, workers: int, gpus_each: int, options: list[str]) -> None:
     """The training job. It raises on any failure, since that is what fails a Databricks run."""
     slots = census(context, workers, seconds=60)["slots"]
     if slots < workers:
         raise RuntimeError(f"the barrier stage requires {workers} slots, but only {slots} are available")
-    plan = {"tasks": workers, "commands": [["training", "--team=strategy", *options]], "seconds": float("inf")}
-    for record in stage(context, bundle, {**plan, "connect": True}):
-        if record["kind"] == "unreachable":
-            raise RuntimeError(f"{record['host']} cannot connect to {record['peer']}: {record['error']}")
-        if record["kind"] == "exit" and record["code"] and not record["stopped"]:
-            raise RuntimeError(f"training ended with {record['code']} on {record['host']}:\n{record['output']}")
-        if record["kind"] == "training" and gpus and record["device"] != "GPU":
-            raise RuntimeError(f"TensorFlow trained on the CPU on {record['host']}, although a GPU was asked for")
+    command = ["training", "--team=strategy", *options]
+    limits = [math.inf, math.inf, MEETING_SECONDS]
+    emitted = stage(context, bundle, {"tasks": workers, "command": command, "team": True, "silence": limits})
+    for ended in EXIT.of(emitted):
+        if ended["code"]:
+            raise RuntimeError(f"training ended with {ended['code']} on {ended['host']}:\n{ended['output']}")
+        if ended["hung"]:
+            errors = {one["host"]: one["errors"] for one in UNREACHABLE.of(emitted)}
+            raise RuntimeError(f"the workers cannot connect to each other: {errors}")
+    for worker in TRAINING.of(emitted):
+        if gpus_each and worker["device"] != "GPU":
+            raise RuntimeError(f"TensorFlow trained on the CPU on {worker['host']}, although a GPU was asked for")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .. import emit
+from ..records import PROGRESS, TRAINING, Training
 from . import model, records
 from .dataset import Examples, Schedule, bundled_sample, split
 from .resume import Saver
@@ -22,10 +22,10 @@ PROGRESS_SECONDS = 2.0
 
 
 def train(settings: Namespace) -> None:
-    emit("progress", stage="joining")
+    PROGRESS.emit({"stage": "joining", "team": settings.team})
     team = TEAMS[settings.team]()
+    PROGRESS.emit({"stage": "reading"})
     if settings.data:
-        emit("progress", stage="reading")
         training, held_out = split(records.load(settings.data, settings.image_feature, settings.label_feature))
     else:
         training, held_out = split(bundled_sample())
@@ -40,7 +40,7 @@ def train(settings: Namespace) -> None:
     while state.step < steps:
         clock = time.monotonic()
         if clock - reported > PROGRESS_SECONDS:
-            emit("progress", stage="training", step=state.step)
+            PROGRESS.emit({"stage": "training", "step": state.step})
             reported = clock
         mine = schedule.indices(state.step)[team.rank :: team.size]
         if state is start:
@@ -52,16 +52,12 @@ def train(settings: Namespace) -> None:
         if saver and (state.step % settings.checkpoint_every == 0 or state.step == steps):
             saver.save(state)
 
-    own_data = {}
-    if settings.data and settings.steps is None:
-        own_data["guessing"] = float(np.bincount(held_out.labels).max() / len(held_out.labels))
-        own_data["sample_accuracy"] = on_the_sample(team, summed, schedule)
     scores = model.logits(state.weights, held_out.images)
-    emit(
-        "training",
+    result = Training(
         rank=team.rank,
         size=team.size,
         device=tf.DeviceSpec.from_string(scores.device).device_type,
+        gpus=len(tf.config.list_physical_devices("GPU")),
         tensorflow=tf.__version__,
         first_step=start.step,
         steps=len(losses),
@@ -78,8 +74,11 @@ def train(settings: Namespace) -> None:
         step_spread=spread(step_seconds[1:]),
         losses=losses if team.rank == 0 else [],
         reference_losses=alone(start, training, schedule, min(EARLY_STEPS, len(losses))) if team.rank == 0 else [],
-        **own_data,
     )
+    if settings.data and settings.steps is None:
+        result["guessing"] = float(np.bincount(held_out.labels).max() / len(held_out.labels))
+        result["sample_accuracy"] = on_the_sample(team, summed, schedule)
+    TRAINING.emit(result)
     # No worker may leave while another still needs its end of the connection.
     team.summed(tf.identity)(np.ones(1, np.float32))
 
@@ -100,7 +99,7 @@ def on_the_sample(team: Solo, summed: Function, like: Schedule) -> float:
     schedule, state = Schedule(len(training.labels), like.batch, like.seed), model.initial_state(like.seed)
     while state.step < DEFAULT_STEPS:
         if state.step % 25 == 0:
-            emit("progress", stage="training on the sample", step=state.step)
+            PROGRESS.emit({"stage": "training on the sample", "step": state.step})
         mine = schedule.indices(state.step)[team.rank :: team.size]
         state, _ = model.advance(state, summed(state.weights, *training.take(mine)))
     return accuracy(model.logits(state.weights, held_out.images), held_out)

@@ -5,7 +5,7 @@ import base64
 import pulumi
 import pulumi_databricks as databricks
 
-from clusterproof.spark.job import job_parameters, job_script
+from clusterproof.spark.script import job_parameters, job_script
 
 from ..config import DatabricksConfig
 from ..config.fleet import gpus_per_worker

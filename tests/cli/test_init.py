@@ -2,9 +2,9 @@ import sys
 
 import pytest
 import yaml
-
 from clusterproof.stacks.config.review import review
 from clusterproof.stacks.config.stackfile import read_stack
+
 from tests.support import clusterproof
 
 

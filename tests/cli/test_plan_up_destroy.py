@@ -5,13 +5,9 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from typer.testing import CliRunner
 
-from clusterproof.cli.commands import up
 from clusterproof.deploy import open_deployment
 from clusterproof.errors import ClusterproofError
 from tests.pulumi_engine import script
@@ -94,17 +90,3 @@ def test_being_ended_lets_pulumi_finish_tidily(bare):
     assert process.returncode != 0 and (folder / "saved").exists()
     with pytest.raises(ProcessLookupError):
         os.kill(int((folder / "pid").read_text()), 0)
-
-
-def test_up_passes_limit_and_variables_to_ansible_and_stops_when_it_fails(monkeypatch):
-    calls = []
-
-    def provision(inventory, terminal, *, extra):
-        calls.append((inventory, extra))
-        raise ClusterproofError("the playbook failed")
-
-    monkeypatch.setitem(sys.modules, "clusterproof.mpi.provision", SimpleNamespace(provision=provision))
-    monkeypatch.setitem(sys.modules, "clusterproof.mpi.sources", SimpleNamespace(inventory_of=lambda _, path: path))
-    result = CliRunner().invoke(up.app, ["-i", "hosts.ini", "--limit", "node2", "-e", "a=b c", "-e", "@more.yml"])
-    assert str(result.exception) == "the playbook failed"
-    assert calls == [(Path("hosts.ini"), ["-e", "a=b c", "-e", "@more.yml", "--limit", "node2"])]

@@ -2,12 +2,12 @@ import gzip
 import struct
 
 import pytest
+from clusterproof.programs import tfexample, tfrecord
+from clusterproof.programs.storage import open_store
 
 from clusterproof.data import idx
 from clusterproof.data.convert import write_shards
 from clusterproof.errors import BadInput
-from clusterproof.programs import tfexample, tfrecord
-from clusterproof.programs.storage import open_store
 from tests.spark.standin import databricks
 from tests.support import clusterproof, metrics, report_of
 

@@ -3,13 +3,13 @@ import io
 import zlib
 
 import pytest
+from clusterproof.programs.storage import Folder
+from clusterproof.programs.tfexample import encode
+from clusterproof.programs.tfrecord import frame
 
 from clusterproof.data.locations import open_location
 from clusterproof.data.verify import verify
 from clusterproof.errors import BadInput
-from clusterproof.programs.storage import Folder
-from clusterproof.programs.tfexample import encode
-from clusterproof.programs.tfrecord import frame
 from tests.data.stores import ABFSS, S3, SECRET, refusing, wrong_region
 from tests.support import named, report_of
 

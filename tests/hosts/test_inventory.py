@@ -71,3 +71,12 @@ def test_command_prints_json_alone_for_the_example():
 def test_missing_file(tmp_path):
     result = clusterproof("hosts", tmp_path / "absent")
     assert (result.returncode, "absent: No such file" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_mistake_in_group_vars_is_blamed_on_that_file(tmp_path, encoding):
+    (tmp_path / "hosts.ini").write_text("[mpi]\na\n", encoding=encoding)
+    (tmp_path / "group_vars").mkdir()
+    (tmp_path / "group_vars/all.yml").write_text("mpi_slots: 2\nmpi_gpus: 1\nmpi_user: a: b\n")
+    with pytest.raises(BadInput, match=f"^{tmp_path}/group_vars/all.yml, line 3: "):
+        read_inventory(tmp_path / "hosts.ini")

@@ -32,7 +32,8 @@ exit 7
 def test_three_nodes_carry_traffic_and_one_can_be_cut_off():
     need("micromamba", root=True)
     command = [sys.executable, "-m", "tests.kube.lab", "--nodes", "3", "--", "sh", "-c", SCRIPT]
+    others = set(CACHE.glob("kube-lab-*"))
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     expected = ["node/node1", "node/node2", "node/node3", "reached", "node3", "cut"]
     assert (result.returncode, result.stdout.split()) == (7, expected), result.stderr
-    assert not list(CACHE.glob("kube-lab-*"))
+    assert set(CACHE.glob("kube-lab-*")) == others

@@ -6,9 +6,15 @@ import re
 
 import pytest
 import yaml
+from clusterproof.programs.records import TRAINING
 
-from clusterproof.engine import in_background
+from clusterproof.engine import Cancelled, in_background
 from clusterproof.explain import explain
+from clusterproof.jobs import JobSpec
+from clusterproof.kube.target import from_kubeconfig
+from clusterproof.options import Options
+from tests.jobs import one_file
+from tests.jobs.crashes import assert_same_causes
 from tests.kube.lab.cluster import NODE
 from tests.kube.lab.image import IMAGE
 from tests.kube.manifests import GPU, IDLE, container, deployment, environment, ingress, pod, service
@@ -98,7 +104,7 @@ def test_a_rolling_update_waits_for_its_own_gpu(lab, site, scorecard):
     patch = re.search("-p '(.*)'", report["findings"][0]["fix"])[1]
     site.kubectl("patch", "deployment/mine", "-p", patch)
     site.kubectl("rollout", "status", "deployment/mine")
-    repaired = site.validate("kube.workloads")["verdict"] == "pass"
+    repaired = statuses(site.validate("kube.workloads"))["kube.workloads"] == "pass"
     scorecard.record("rollout-deadlock", report, hosts=[NODE], form="one GPU", repaired=repaired)
 
 
@@ -219,7 +225,7 @@ def test_a_pool_at_zero_is_waited_for(lab, site):
         with pytest.raises(TimeoutError):
             validation.result(6)
         lab.advertise_gpus(1)
-        assert validation.result(300)["verdict"] == "pass"
+        assert statuses(validation.result(300))["kube.pod"] == "pass"
     finally:
         lab.kubectl("delete", "configmap", "cluster-autoscaler-status", "-n", "kube-system")
 
@@ -239,3 +245,53 @@ def test_a_user_with_rights_in_one_namespace(lab, site, tmp_path):
 def test_a_misspelt_namespace(lab):
     result = clusterproof("validate", "--kubeconfig", lab.kubeconfig, "--namespace", "kube-sytem")
     assert (result.returncode, "Did you mean kube-system?" in result.stderr) == (2, True)
+
+
+@pytest.mark.core
+def test_a_crash_gets_the_cause_that_it_gets_on_every_target(lab, site, tmp_path):
+    script, flags = tmp_path / "job.py", [f"--image={IMAGE}", f"--script={tmp_path}/job.py"]
+    assert_same_causes(lambda: site.validate("script", flags=flags), script)
+    assert lab.names("jobs,pods,services", site.name) == []
+
+
+def test_a_check_added_as_one_file_runs_in_pods(lab, site, tmp_path):
+    target = {"kubeconfig": lab.kubeconfig, "namespace": site.name, "image": IMAGE}
+    assert one_file.hosts_reached(tmp_path, **target) == ("kube.accounts", [NODE])
+
+
+def test_a_script_that_goes_silent_is_ended(lab, site, tmp_path):
+    (tmp_path / "job.py").write_text("import time; print('waiting'); time.sleep(600)")
+    report = site.validate("script", flags=[f"--image={IMAGE}", f"--script={tmp_path}/job.py", "--patience=0.25"])
+    assert named(report) == [("unknown", [NODE])] and "your script hung" in says(report) and "waiting" in says(report)
+    assert lab.names("jobs,pods,services", site.name) == []
+
+
+def test_a_gpu_cluster_whose_gpus_are_busy_is_not_proven_on_the_cpu(lab, site):
+    lab.advertise_gpus(1)
+    site.apply(pod("holder", container(**GPU, **IDLE)))
+    report = site.validate(flags=[f"--image={IMAGE}"])
+    assert (report["verdict"], metrics(report, "training")["devices"]) == ("inconclusive", ["CPU"])
+    assert [gap["what"] for gap in report["not_checked"]] == ["busy GPUs", "GPUs"]
+
+
+def test_a_notebook_that_holds_the_only_gpu_is_trained_in_and_nothing_is_left(lab, site):
+    """The lab's GPU is only advertised, so this is the runner's part alone, without the checks that would see that."""
+    lab.advertise_gpus(1)
+    site.apply(deployment(container(**GPU)))
+    target = from_kubeconfig(lab.kubeconfig, Options(namespace=site.name))
+    for check in target.checks[:2]:
+        check.run(target)
+
+    def programs():
+        return site.kubectl("exec", "deployment/mine", "--", "sh", "-c", "cat /proc/*/cmdline").stdout.count("self/fd")
+
+    result = target.run(JobSpec("training", ["--steps=3"], per="gpu", team=True))
+    assert ([worker["steps"] for worker in TRAINING.of(result.records)], result.ranks[0].gpus) == ([3], 1)
+    assert lab.names("jobs", site.name) == []
+    sleeping = in_background(
+        target.run, JobSpec("script", ["a.py"], files={"a.py": b"import time; time.sleep(600)"}, per="slot")
+    )
+    wait_until(programs, "the script to start")
+    target.cancel.set()
+    assert isinstance(sleeping.exception(60), Cancelled)
+    wait_until(lambda: not programs(), "the script to end", 30)

@@ -4,9 +4,8 @@ import json
 import socket
 
 import pytest
-
-from clusterproof.bundle import records
 from clusterproof.programs.pod import notebook, peers
+from clusterproof.programs.records import parse
 
 
 @pytest.fixture
@@ -23,7 +22,7 @@ def test_peers_are_dialled_and_the_proxy_stays_secret(ports, monkeypatch, capsys
     monkeypatch.setenv("TF_CONFIG", json.dumps(config))
     monkeypatch.setenv("grpc_proxy", "http://me:hunter2@proxy")
     peers.main(["0"])
-    (seen,) = records(capsys.readouterr().out)
+    (seen,) = parse(capsys.readouterr().out)
     assert (seen["own"], list(seen["errors"]), seen["proxy"]) == ("me:1", [down], "grpc_proxy")
     assert "hunter2" not in json.dumps(seen)
 
@@ -32,7 +31,7 @@ def test_peers_are_dialled_and_the_proxy_stays_secret(ports, monkeypatch, capsys
 def test_a_bad_tf_config_is_reported(config, monkeypatch, capsys):
     monkeypatch.setenv("TF_CONFIG", config)
     peers.main(["0"])
-    assert records(capsys.readouterr().out)[0]["invalid"]
+    assert parse(capsys.readouterr().out)[0]["invalid"]
 
 
 def test_a_killed_servers_file_is_passed_over(ports, tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ JUPYTER = {"gpus": 0, "memory": "3Gi", "nodePort": True, "ingress": INGRESS, "wa
 
 @pytest.fixture(scope="module")
 def stack(lab, new_stack):
+    lab.advertise_gpus(0)
     stack = new_stack("kubernetes")
     stack.disk = lab.add_disk("notebooks")
     stack.configure(kubeconfig=str(lab.kubeconfig), image=IMAGE, jupyter=JUPYTER)
@@ -53,7 +54,8 @@ def test_a_cell_runs_by_each_route_and_two_pods_train(lab, stack):
     assert sorted(metrics(report, "jupyter.routes")["routes"]) == ["Ingress gpu.k8s", "NodePort 30888"]
     assert metrics(report, "training")["workers"] == 2
     assert metrics(report, "training")["accuracy"] >= 0.9
-    assert any((stack.disk / "$(HOME) run").iterdir())
+    assert metrics(report, "kube.checkpoints")["operations"][NODE]["rename"] == "ok"
+    assert [path.name[:21] for path in (stack.disk / "$(HOME) run").iterdir()] == ["clusterproof-training"]
     assert lab.names(KINDS, NAMESPACE) == before
     assert stack.token not in json.dumps(report)
 
@@ -122,7 +124,7 @@ def test_an_untrusted_certificate_proves_nothing(stack):
 
 def test_an_update_gets_the_only_gpu_and_keeps_the_token_until_it_is_deleted(lab, stack):
     def in_new_pod(*command):
-        assert stack.validate("--only", "kube.workloads")["verdict"] == "pass"
+        assert statuses(stack.validate("--only", "kube.workloads"))["kube.workloads"] == "pass"
         return lab.kubectl("exec", "-n", NAMESPACE, "deployment/notebook", "--", *command).stdout.strip()
 
     lab.advertise_gpus(1)

@@ -9,14 +9,16 @@ import yaml
 
 from clusterproof.bundle import bundle
 from clusterproof.errors import BadInput, CouldNotCheck
+from clusterproof.jobs import JobResult, JobSpec, Rank
+from clusterproof.jobs.leftovers import Leftovers
 from clusterproof.kube.checks.namespace import api_answers
-from clusterproof.kube.checks.tensorflow import needs_volumes, training_gpus
-from clusterproof.kube.leftovers import Leftovers
+from clusterproof.kube.checks.tensorflow import refuse_passing_checkpoints
 from clusterproof.kube.notebook import Notebook, find_notebook
+from clusterproof.kube.objects import Scene
 from clusterproof.kube.routes import exposed
 from clusterproof.kube.target import from_kubeconfig, from_stack
 from clusterproof.options import Options
-from tests.kube.samples import node, running
+from tests.kube.samples import crashed, node, running
 from tests.support import report_of, statuses
 
 
@@ -50,7 +52,7 @@ def stack_target(outputs=None, **options):
 def test_bad_input_is_named_and_never_quoted(tmp_path, text, options, words):
     (tmp_path / "config").write_text(text)
     with pytest.raises(BadInput) as raised:
-        api_answers(from_kubeconfig(tmp_path / "config", Options(**options)))
+        api_answers(from_kubeconfig(tmp_path / "config", Options(**options)).proof)
     assert words in f"{raised.value} {raised.value.hint}"
     assert "s3cret" not in str(raised.value)
 
@@ -69,36 +71,63 @@ def test_a_missing_kubelogin_says_how_to_install_it(monkeypatch):
     monkeypatch.setenv("PATH", "")
     target = stack_target({"kubeconfig": kubeconfig(exec={"command": "kubelogin"})})
     with pytest.raises(CouldNotCheck, match="kubelogin") as raised:
-        api_answers(target)
+        api_answers(target.proof)
     assert "az aks install-cli" in raised.value.hint
 
 
 def test_a_stack_without_a_path_uses_the_ambient_kubeconfig(tmp_path, monkeypatch):
     (tmp_path / "config").write_text(kubeconfig())
     monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/absent:{tmp_path}/config")
-    cluster = from_stack({"namespace": "work"}, Options()).cluster
+    cluster = from_stack({"namespace": "work"}, Options()).proof.cluster
     assert (cluster.api.configuration.host, cluster.namespace) == ("https://127.0.0.1:9", "work")
 
 
 @pytest.mark.parametrize(
-    ("capacity", "advertised", "asked", "gpus"),
-    [(None, 1, None, 0), (None, 3, None, 1), (2, 1, None, 0), (3, 1, None, 1), (None, 1, 2, 2), (9, 9, 0, 0)],
+    ("capacity", "advertised", "options", "placed", "gap"),
+    [
+        (None, 3, {}, "2 pods with 1", None),
+        (3, 1, {}, "2 pods with 1", None),
+        (2, 1, {}, "1 pods with 1", "allowed"),
+        (None, 1, {}, "the notebook", "allowed"),
+        (None, 1, {"gpus": 1}, "the notebook", "allowed"),
+        (None, 1, {"workers": 2}, "the notebook", "required"),
+        (None, 1, {"gpus": 2}, "2 pods with 2", None),
+        (9, 9, {"gpus": 0}, "2 pods with 0", None),
+    ],
 )
-def test_training_takes_gpus_only_where_the_notebook_leaves_enough(capacity, advertised, asked, gpus):
-    target, pod = stack_target({"gpuCapacity": capacity}, gpus=asked), running(gpus=1)
-    target.notebook, target.nodes = Notebook(pod, pod["spec"]["containers"][0]), [node(gpus=advertised)]
-    chosen, note = training_gpus(target, 2, [pod])
-    assert (chosen, "on the CPU" in note) == (gpus, asked is None and not gpus)
+def test_training_goes_where_the_gpus_are(monkeypatch, capacity, advertised, options, placed, gap):
+    target, pod = stack_target({"gpuCapacity": capacity}, **options), running(gpus=1)
+    proof, runner = target.proof, target.runner
+    proof.notebook, proof.nodes = Notebook(pod, pod["spec"]["containers"][0]), [node(gpus=advertised)]
+    monkeypatch.setattr(proof.cluster.api, "visible", lambda *_, **__: [pod])
+    runner.in_notebook = lambda *_: JobResult("done", [Rank("n1")], output="the notebook")
+    runner.in_pods = lambda _, pods, gpus, __: JobResult("done", [Rank("n1")] * pods, output=f"{pods} pods with {gpus}")
+    result = runner.run(JobSpec("training", per="gpu", size=options.get("workers")), target.cancel)
+    assert result.output == placed
+    assert ["required" if one.required else "allowed" for one in result.gaps] == [gap] * bool(gap)
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [["", "", "", "died"], ["", None, "starting", "died"], ["starting", "", "starting", "died"], ["died", None]],
+    ids=["no log yet", "a log that is being replaced", "the next run has spoken", "an older run was removed"],
+)
+def test_a_crash_is_read_while_the_kubelet_restarts_the_container(monkeypatch, reads):
+    """Each pair is the current log and the previous one."""
+    cluster, answers = stack_target().proof.cluster, iter(reads)
+    monkeypatch.setattr(cluster.api, "log", lambda *_, **__: next(answers))
+    monkeypatch.setattr(cluster, "pause", lambda: None)
+    assert "died" in cluster.completed([Scene(crashed())])[0].log
 
 
 def test_checkpoints_may_not_vanish_with_the_pod():
     with pytest.raises(BadInput, match="on no volume"):
-        needs_volumes(stack_target(checkpoint_dir="/tmp/run"))
+        refuse_passing_checkpoints(stack_target(checkpoint_dir="/tmp/run"))
 
 
 def test_the_bundle_fits_a_configmap_and_its_request():
-    assert len(bundle(with_data=True)) < 1 << 20
-    assert len(base64.b64encode(bundle(with_data=True))) < 1.5 * (1 << 20)
+    assert len(bundle("training")) < 1 << 20
+    assert len(base64.b64encode(bundle("training"))) < 1.5 * (1 << 20)
 
 
 def test_a_notebook_is_told_from_other_uses_of_its_image():
@@ -145,3 +174,10 @@ def test_closing_waits_for_what_is_being_made_and_allows_no_more():
     assert done == ["made", "removed"]
     with pytest.raises(CouldNotCheck):
         leftovers.make("another", make, make)
+
+
+def test_a_script_that_cannot_be_sent_is_refused_at_once(tmp_path):
+    (tmp_path / "big.py").write_bytes(bytes(1 << 20))
+    for script, words in ((tmp_path / "big.py", "larger than"), ("absent.py", "no such file")):
+        with pytest.raises(BadInput, match=words):
+            stack_target(script=str(script))

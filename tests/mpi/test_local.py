@@ -9,7 +9,21 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import COMMAND, clusterproof, metrics, named, processes_with, report_of, statuses, wait_until
+from clusterproof.jobs import JobSpec
+from clusterproof.mpi.sources import open_cluster
+from clusterproof.options import Options
+from tests.jobs.crashes import assert_same_causes
+from tests.support import (
+    COMMAND,
+    clusterproof,
+    metrics,
+    named,
+    nvidia_smi,
+    processes_with,
+    report_of,
+    statuses,
+    wait_until,
+)
 
 SABOTAGE = """
 import os, sys, time
@@ -58,8 +72,33 @@ def test_workers_that_skip_the_allreduce(tmp_path):
 
 def test_the_cpu_fails_where_a_gpu_was_asked_for():
     env = {"CUDA_VISIBLE_DEVICES": ""}
-    report = report_of("validate", "--local", "--quick", "--only", "training", "--gpus", "1", "--workers", "1", env=env)
+    report = report_of("validate", "--local", "--quick", "--gpus", "8", "--workers", "1", env=env)
     assert named(report, "fail") == [("tensorflow-sees-no-gpu", ["localhost"])]
+
+
+def test_a_gpu_that_nobody_declared_must_compute_too(tmp_path):
+    flags, env = ["validate", "--local", "--only", "mpi.launch"], nvidia_smi(tmp_path, 2)
+    report = report_of(*flags, env=env)
+    assert (report["verdict"], report["not_checked"][-1]["hosts"]) == ("inconclusive", ["localhost"])
+    assert report_of(*flags, "--gpus", "0", env=env)["verdict"] == "pass"
+
+
+def test_extra_variables_reach_the_validation(tmp_path):
+    (tmp_path / "hosts.ini").write_text("[mpi]\nlocalhost ansible_connection=local mpi_user=nobody-here\n")
+    (tmp_path / "more.yml").write_text(f"mpi_share: {tmp_path}\n")
+    flags = ["-i", "hosts.ini", "-e", "mpi_gpus=1", "-e", "@more.yml", "--only", "mpi.share"]
+    report = report_of("validate", *flags, cwd=tmp_path)
+    assert (report["verdict"], report["not_checked"][-1]["what"]) == ("inconclusive", "GPUs")
+    assert metrics(report, "mpi.share")["path"] == str(tmp_path)
+
+
+def test_the_checkpoint_directory_is_probed(tmp_path):
+    hook = "import os, pathlib\ndef fail(*_): raise OSError(5, 'Input/output error')\n"
+    (tmp_path / "sitecustomize.py").write_text(hook + "if 'PMI_RANK' in os.environ: pathlib.Path.rename = fail")
+    flags = ["--local", "--quick", "--checkpoint-dir", tmp_path / "saved"]
+    report = report_of("validate", *flags, env={"PYTHONPATH": str(tmp_path)})
+    assert ("checkpoint-rename-fails", ["localhost"]) in named(report)
+    assert not any((tmp_path / "saved").iterdir())
 
 
 def test_a_world_of_size_one(tmp_path):
@@ -113,6 +152,23 @@ def test_own_script(tmp_path):
     report = report_of("validate", "--local", "--quick", "--script", tmp_path / "job.py")
     assert named(report, "fail") == [("one-rank-raises", ["localhost"])]
     assert 'job.py", line 2' in report["findings"][0]["evidence"][0]
+
+
+def test_a_script_that_keeps_printing_is_not_hung(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    (tmp_path / "job.py").write_text("import time\nfor _ in range(20): print('.', end=''); time.sleep(0.25)")
+    target = open_cluster("local", True, Options())
+    try:
+        target.cluster.connect()
+        result = target.run(JobSpec("script", [str(tmp_path / "job.py")], starting=2))
+    finally:
+        target.close()
+    assert (result.ending, result.output.count(".")) == ("done", 20)
+
+
+def test_a_crash_gets_the_cause_that_it_gets_on_every_target(tmp_path):
+    script = tmp_path / "job.py"
+    assert_same_causes(lambda: report_of("validate", "--local", "--quick", "--script", script), script)
 
 
 def test_data_that_is_absent_or_lacks_a_feature(tmp_path):

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from clusterproof.lab.layout import Lab
 from tests.mpi.lab.hosts import NODES, changes, inject_and_score, inventory_with, lab, on, playbook, succeeds, works_on
 from tests.support import COMMAND, ROOT, clusterproof, metrics, named, report_of, statuses, wait_until
 
@@ -14,9 +15,10 @@ CLIENTS = NODES[1:]
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster(request):
-    """Installing TensorFlow takes these hosts minutes, and so does a second system. Only a whole run has them."""
+    """TensorFlow, a second system and a third host each cost minutes here. Only a whole run has them."""
     whole = request.config.getoption("sample") is None
-    with lab("--vm", "--slots", "1", "--debian", "12,13" if whole else "12", mpi_runtime_tensorflow=whole):
+    size = ["--debian", "12,13"] if whole else ["--nodes", "2"]
+    with lab("--vm", "--slots", "1", *size, mpi_runtime_tensorflow=whole):
         on("node1", "echo '/srv 192.0.2.1(ro,no_subtree_check)' > /etc/exports")
         # By default, each restart of the server would cost 90 seconds.
         on(
@@ -28,13 +30,17 @@ def cluster(request):
         yield
 
 
+def clients():
+    return [node.name for node in Lab.load().nodes[1:]]
+
+
 def as_mpi(host, command):
     return works_on(host, f"timeout -s KILL 20 runuser -u mpi -- sh -c '{command}'")
 
 
 def wait_for_the_share():
     """A server that has just started opens no file until its clients have reclaimed theirs."""
-    wait_until(lambda: all(as_mpi(host, "touch /var/nfs/t && rm /var/nfs/t") for host in CLIENTS), seconds=400)
+    wait_until(lambda: all(as_mpi(host, "touch /var/nfs/t && rm /var/nfs/t") for host in clients()), seconds=400)
 
 
 def test_validation_passes_over_real_nfs():
@@ -52,7 +58,8 @@ def test_the_founding_job_runs_from_the_share():
     script = (ROOT / "examples/mpi/scatter.py").read_text()
     on("node2", f"echo {shlex.quote(script)} | runuser -u mpi -- tee /var/nfs/scatter.py")
     job = "mpiexec -f /var/nfs/machinefile python /var/nfs/scatter.py"
-    assert on("node1", f"su --login mpi -c '{job}'") == "3 ranks on 3 hosts agree\n"
+    hosts = 1 + len(clients())
+    assert on("node1", f"su --login mpi -c '{job}'") == f"{hosts} ranks on {hosts} hosts agree\n"
 
 
 @pytest.mark.core
@@ -71,13 +78,13 @@ def test_root_on_a_client_is_squashed():
         ("attribute-cache-lag", "long-cache", ["node2"], False),
         ("locking-unavailable", "local-locks", ["node2"], False),
         ("share-full", "filled", ["node1"], False),
-        ("stale-handle", "folder-recreated", CLIENTS, True),
+        ("stale-handle", "folder-recreated", None, True),
         ("share-server-unreachable", "stopped", ["node1"], False),
     ],
 )
 def test_fault(scorecard, cause, form, hosts, repair):
     wait_for_the_share()
-    inject_and_score(scorecard, cause, form, hosts, "--only", "mpi.share", repair=repair)
+    inject_and_score(scorecard, cause, form, hosts or clients(), "--only", "mpi.share", repair=repair)
 
 
 def test_a_dead_host_is_removed_and_can_no_longer_mount(tmp_path):
@@ -113,10 +120,10 @@ def test_clients_boot_while_the_server_is_down_and_all_comes_back():
 @pytest.mark.core
 def test_teardown_keeps_files_and_other_peoples_lines():
     wait_for_the_share()
-    on("node3", "systemd-run --quiet --unit reader --working-directory /var/nfs sleep 600")
+    on("node2", "systemd-run --quiet --unit reader --working-directory /var/nfs sleep 600")
     busy = clusterproof("teardown", "--lab", "--yes")
-    on("node3", "systemctl stop reader")
-    assert (busy.returncode, "node3: is still running sleep" in busy.stderr) == (2, True), busy.stderr
+    on("node2", "systemctl stop reader")
+    assert (busy.returncode, "node2: is still running sleep" in busy.stderr) == (2, True), busy.stderr
     succeeds("teardown", "--lab", "--yes")
     assert not works_on("node2", "findmnt /var/nfs || grep nfs /etc/fstab")
     assert "tmpfs /mnt" in on("node2", "cat /etc/fstab")

@@ -80,6 +80,12 @@ def test_a_run_that_is_killed_halfway_converges_on_the_next(two_hosts):
     assert "open-sesame" not in str(report)
 
 
+def test_a_wrong_sudo_password_is_named(two_hosts):
+    report = report_of("validate", "-i", two_hosts, "-e", "ansible_become_password=guess-again", "--only", "mpi.ssh")
+    assert named(report) == [("ssh-not-unattended", NODES[:2])]
+    assert "guess-again" not in str(report)
+
+
 def test_a_second_run_changes_nothing(two_hosts):
     assert changes(playbook(inventory=two_hosts)) == changes(playbook("--check", inventory=two_hosts)) == 0
 

@@ -6,7 +6,6 @@ import shutil
 import sys
 
 import pytest
-
 from clusterproof.programs import checkpoints, storage
 from clusterproof.programs.checkpoints import CheckpointError, Checkpoints
 

@@ -2,7 +2,6 @@ import errno
 from pathlib import Path
 
 import pytest
-
 from clusterproof.programs import storage, storage_probe
 
 

@@ -5,11 +5,10 @@ import zlib
 
 import google_crc32c
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
 from clusterproof.programs import tfexample, tfrecord
 from clusterproof.programs.tfrecord import Damage, Reader, frame
+from hypothesis import given
+from hypothesis import strategies as st
 
 PAYLOADS = st.lists(st.binary(max_size=40), min_size=1, max_size=5)
 PACKINGS = {"": bytes, "GZIP": gzip.compress, "ZLIB": zlib.compress}

@@ -4,11 +4,11 @@ import sys
 
 import numpy as np
 import pytest
-
-from clusterproof.bundle import of_kind, records
 from clusterproof.programs import tfexample, tfrecord, training
+from clusterproof.programs.records import TRAINING, parse
 from clusterproof.programs.training.dataset import bundled_sample
-from clusterproof.training import judge, resumed
+
+from clusterproof.checks.training import judge, resumed
 from tests.support import ROOT
 
 
@@ -23,7 +23,7 @@ def tf():
 def train(capsys):
     def run(*arguments):
         training.main(list(map(str, arguments)))
-        return of_kind("training", records(capsys.readouterr().out))
+        return TRAINING.of(parse(capsys.readouterr().out))
 
     return run
 
@@ -53,7 +53,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one_and_a_finished_one_starts_afresh(
 def test_labels_that_do_not_belong_to_the_images_fail_and_the_cluster_is_cleared(tf, train, tmp_path):
     random = np.random.RandomState(0)
     write(tf, tmp_path / "noise", [{"x": [random.bytes(784)], "y": [index % 10]} for index in range(300)])
-    outcome = judge(train("--data", tmp_path, "--image-feature", "x", "--label-feature", "y", "--batch", 32), 1)
+    outcome = judge(train("--data", tmp_path, "--image-feature", "x", "--label-feature", "y", "--batch", 32), 1, {})
     assert outcome.metrics["sample_accuracy"] >= 0.9 and outcome.metrics["spread"] > 0
     assert ["the cluster can learn" in finding.found for finding in outcome.findings] == [True]
 

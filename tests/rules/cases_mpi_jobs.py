@@ -2,11 +2,10 @@
 
 from itertools import combinations
 
-from clusterproof.mpi import paths
+from clusterproof.jobs import JobResult
 from clusterproof.mpi.build import Build
-from clusterproof.mpi.checks import links, script, software, training, world
+from clusterproof.mpi.checks import links, software, world
 from clusterproof.mpi.checks.links import Link
-from clusterproof.mpi.job import Job, data_arrived_whole, ran_to_the_end
 from clusterproof.report.baseline import Figure, no_slower
 from tests.rules.case import Case, one
 
@@ -32,10 +31,6 @@ def said(kind, hosts="abc", **fields):
     return [{"kind": kind, "host": name, "pid": 1, **fields} for name in hosts]
 
 
-def raised(name, error, trace=""):
-    return said("exception", name, error=error, traceback=f'runpy\n  File "job.py"\n{trace}{error}')
-
-
 def cards(extra=None, hosts="abc"):
     own = {name: [{"name": "eth0", "address": f"10.0.0.{n}", "up": True}] for n, name in enumerate(SLOTS)}
     return {
@@ -53,14 +48,6 @@ def figures(value, spread=0.1):
     return {name: Figure("mpi.links", name, value, "MB/s", spread, tuple(name)) for name in ("ab", "bc")}
 
 
-def fails(name, job, *hosts, says):
-    return Case(name, ran_to_the_end, job, expect=one("unknown", *hosts), says=says)
-
-
-def raises(name, records, cause, *hosts):
-    return Case(name, script.no_rank_raises, Job("script", SLOTS, 1, records), expect=one(cause, *hosts))
-
-
 there, same_mpi, same_python = software.everything_is_there, software.one_mpi_everywhere, software.one_python_everywhere
 ENV, PATH, SKEW, CROSSED = (
     "python-env-differs",
@@ -68,7 +55,7 @@ ENV, PATH, SKEW, CROSSED = (
     "mpich-version-skew",
     "launcher-library-mismatch",
 )
-CRASH, ECHO = Job("world", SLOTS, 1), raised("a", "Exception: Other MPI error", "mpi4py.MPI.")
+CRASH = JobResult("failed", [])
 CASES = [
     Case("healthy", there, build()),
     Case("no mpi4py", there, build(b=host(library="", error="No module named 'mpi4py'")), expect=one(ENV, "b")),
@@ -94,19 +81,6 @@ CASES = [
     ),
     Case("TensorFlow missing", same_python, build(c=host(tensorflow=None)), expect=one(ENV, "c")),
     Case("TensorFlow older", same_python, build(c=host(tensorflow="2.21.0")), expect=one(ENV, "c", severity="warn")),
-    Case("healthy", ran_to_the_end, Job("world", SLOTS, 0, said("done"))),
-    Case("at exit", ran_to_the_end, Job("world", SLOTS, None, said("done")), expect=one("unknown", severity="warn")),
-    fails("exit 0 proves nothing", Job("hello", SLOTS, 0), "a", "b", "c", says="exit code 0"),
-    fails("one never starts", Job("hello", SLOTS, None, said("done", "ab")), "c", says="no rank started on c"),
-    fails("crashes", Job("hello", SLOTS, 6, said("done", "a"), crashed=["c"]), "c", says="crashed on c"),
-    fails("raises", Job("world", SLOTS, 1, raised("b", "MemoryError: ")), "b", says="MemoryError"),
-    Case("healthy", data_arrived_whole, said("done")),
-    Case(
-        "one element",
-        data_arrived_whole,
-        said("mismatch", "b", operation="Bcast", bytes=8, rank=1, got=1.5, element=0, expected=1.0),
-        expect=one("unknown", "b"),
-    ),
     Case("healthy", world.one_world, said("rank", size=3), SLOTS, ""),
     Case(
         "0 of 1", world.one_world, said("rank", size=1), SLOTS, "--with-pmix", expect=one(CROSSED, *SLOTS), says="PMIx"
@@ -134,25 +108,6 @@ CASES = [
         *(cards("vpn0"), RIGHT, RIGHT | {"b": "vpn0"}, "FI_TCP_IFACE", CRASH),
         expect=one("wrong-interface", "b"),
         says="FI_TCP_IFACE=eth0",
-    ),
-    Case("healthy", paths.path_is_everywhere, "/s/job.py", {"a": True}),
-    Case("only on the head", paths.path_is_everywhere, "/job.py", {"a": True, "b": False}, expect=one(PATH, "b")),
-    Case("healthy", script.no_rank_raises, Job("script", SLOTS, 0, said("done"))),
-    raises("raises", ECHO + raised("b", "KeyError: 'x'"), "one-rank-raises", "b"),
-    raises(
-        "truncated",
-        ECHO + raised("c", "Exception: Message truncated", "mpi4py.MPI."),
-        "message-too-big-or-mismatched",
-        "c",
-    ),
-    raises("imports", raised("c", "ModuleNotFoundError: No module named 'scipy'"), ENV, "c"),
-    Case("another error", training.data_was_usable, Job("training", SLOTS, 1, raised("b", "MemoryError"))),
-    *(
-        Case(cause, training.data_was_usable, Job("training", SLOTS, 1, raised("b", error)), expect=one(cause, "b"))
-        for cause, error in {
-            "tfrecord-schema-mismatch": "ValueError: /d/0: its examples have no feature 'digit', only ['label']",
-            "tfrecord-unreadable": "ValueError: /d/0: corrupted record at 812",
-        }.items()
     ),
     matrix("healthy", ""),
     matrix("quick when alone", "ab bc bd", confirmed=False),

@@ -1,10 +1,11 @@
 from dataclasses import replace
 
-from clusterproof.plan.quota import Allowance, Held, Quota, Sku, quota_suffices, sizes_are_offered
-from clusterproof.plan.rules import addresses_suffice, sizes_suit, software_suits, within_budget
 from clusterproof.stacks.config import AksConfig, DatabricksConfig
 from clusterproof.stacks.config.catalog import CATALOG
 from clusterproof.stacks.config.fleet import Cost, Group
+
+from clusterproof.plan.quota import Allowance, Held, Quota, Sku, quota_suffices, sizes_are_offered
+from clusterproof.plan.rules import addresses_suffice, sizes_suit, software_suits, within_budget
 from tests.rules.case import Case
 
 T4, A100 = "Standard_NC4as_T4_v3", "Standard_NC24ads_A100_v4"

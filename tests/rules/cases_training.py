@@ -1,4 +1,4 @@
-from clusterproof.training import resumed, trained_together, used_the_gpu
+from clusterproof.checks.training import resumed, trained_together, used_the_gpu
 from tests.rules.case import Case
 
 ALL = ["a", "b", "c"]
@@ -11,6 +11,7 @@ def team(**changes):
         "first_step": 0,
         "start_sha256": "5eed",
         "device": "CPU",
+        "gpus": 1,
         "steps": 2,
         "batch": 6,
         "examples": 4,
@@ -57,13 +58,21 @@ CASES = [
         team(first_step=[2] * 3, start_sha256=["f00d", "5eed", "f00d"]),
         expect=[("unknown", "fail", ["b"])],
     ),
-    Case("no GPU asked for", used_the_gpu, team(), False),
-    Case("on the GPU where asked", used_the_gpu, team(device=["GPU", "CPU", "CPU"]), ["a"]),
+    Case("no GPU asked for", used_the_gpu, team(), {}),
+    Case("on the GPU where asked", used_the_gpu, team(device=["GPU", "CPU", "CPU"]), {"a": 1}),
+    Case(
+        "one of eight",
+        used_the_gpu,
+        team(device=["GPU"] * 3, gpus=[8, 1, 8]),
+        dict.fromkeys(ALL, 8),
+        expect=[("tensorflow-sees-no-gpu", "fail", ["b"])],
+        says="sees 1 GPU on b",
+    ),
     Case(
         "one falls back",
         used_the_gpu,
         team(device=["GPU", "CPU", "GPU"]),
-        True,
+        dict.fromkeys(ALL, 1),
         expect=[("tensorflow-sees-no-gpu", "fail", ["b"])],
     ),
 ]

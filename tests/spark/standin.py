@@ -88,10 +88,11 @@ class Databricks:
         (task,) = tasks
         python = task["spark_python_task"]
         assert self._cluster(task["existing_cluster_id"])["state"] == "RUNNING"
-        assert len(idempotency_token) <= 64 and len(json.dumps(python["parameters"])) <= 10_000
+        parameters = python.get("parameters", [])
+        assert len(idempotency_token) <= 64 and len(json.dumps(parameters)) <= 10_000
         script = self.workspace[python["python_file"].removeprefix("/Workspace")]
         run_id = 100 * (len(self.runs) + 1)
-        self.runs[run_id] = {"result": in_background(self.execute, script, python["parameters"]), "cancelled": False}
+        self.runs[run_id] = {"result": in_background(self.execute, script, parameters), "cancelled": False}
         return {"run_id": run_id}
 
     def jobs_runs_cancel(self, run_id):

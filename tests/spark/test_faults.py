@@ -4,8 +4,8 @@ import gzip
 import subprocess
 
 import pytest
-
 from clusterproof.programs import tfexample, tfrecord
+
 from tests.data.stores import ABFSS, S3, refusing, wrong_region
 from tests.spark.lab.cluster import HOSTS
 from tests.support import metrics, named

@@ -7,15 +7,18 @@ import signal
 import subprocess
 
 import pytest
+from clusterproof.programs.records import TRAINING, parse
 
-from clusterproof.bundle import bundle, of_kind, records
+from clusterproof.bundle import bundle
 from clusterproof.engine import prove
 from clusterproof.explain import explain
 from clusterproof.options import Options
 from clusterproof.report.terminal import Terminal
-from clusterproof.spark.job import job_parameters, job_script
+from clusterproof.spark.script import job_parameters, job_script
 from clusterproof.spark.target import from_stack
 from tests.data.stores import ABFSS, S3, SECRET
+from tests.jobs import one_file
+from tests.jobs.crashes import assert_same_causes
 from tests.spark.lab import tools
 from tests.spark.lab.cluster import HERE, HOSTS, MASTER
 from tests.spark.standin import TOKEN
@@ -74,11 +77,11 @@ def test_founding_case_converts_reads_s3_trains_and_resumes_on_that_mount(lab, s
 
 
 def test_killed_at_20_points_of_a_save_training_resumes_and_ends_with_the_same_weights(lab, tmp_path):
-    (tmp_path / "programs.pyz").write_bytes(bundle(with_data=True))
+    (tmp_path / "programs.pyz").write_bytes(bundle("training"))
     arguments = [HERE / "killed_saves.py", tmp_path / "programs.pyz", lab.mount / "founding/kills", 20]
     status, output = lab.sandbox.run(lab.python, *arguments, env={"TMPDIR": str(tmp_path)})
     assert status == 0, output
-    (result,) = of_kind("result", records(output))
+    (result,) = parse(output)
     runs = result["runs"]
     print([(run["inside"], run["resumed"]["first_step"]) for run in runs])
     assert [run["status"] for run in runs] == [-signal.SIGKILL] * 20
@@ -111,9 +114,7 @@ def test_the_job_trains_on_one_file_with_two_workers_and_fails_when_one_dies(lab
     parameters = job_parameters(str(tmp_path / "one"), str(tmp_path / "saved"), workers=2, gpus=0)
     logs, error = lab.execute(job_script().encode(), [*parameters, "--steps=20"])
     assert not error
-    assert {worker["host"]: worker["examples"] for worker in of_kind("training", records(logs))} == dict.fromkeys(
-        HOSTS, 960
-    )
+    assert {worker["host"]: worker["examples"] for worker in TRAINING.of(parse(logs))} == dict.fromkeys(HOSTS, 960)
     assert len(list(tmp_path.glob("saved/*/checkpoint-*-step-20-*/manifest.json"))) == 1
     with lab.fault("os._exit(7)", ["worker2"]):
         assert "training ended with 7 on worker2" in lab.execute(job_script().encode(), parameters)[1]
@@ -128,3 +129,20 @@ def test_ctrl_c_leaves_no_program_on_the_executors(lab):
             cli.send_signal(signal.SIGINT)
         assert cli.wait(60) == 130
     wait_until(lambda: not lab.programs(), "the programs to end", 60)
+
+
+@pytest.mark.core
+def test_a_crash_gets_the_cause_that_it_gets_on_every_target(validate, tmp_path):
+    assert_same_causes(lambda: validate("--quick", "--script", tmp_path / "job.py"), tmp_path / "job.py")
+
+
+def test_a_script_gets_its_team(validate, tmp_path):
+    padding = "# too long for a run's parameters\n" * 400
+    (tmp_path / "job.py").write_text(f"{padding}import json, os\nassert json.loads(os.environ['TF_CONFIG'])['cluster']")
+    assert statuses(validate("--quick", "--script", tmp_path / "job.py"))["spark.script"] == "pass"
+
+
+def test_a_check_added_as_one_file_runs_in_a_barrier_stage(lab, tmp_path, monkeypatch):
+    for name, value in lab.environment.items():
+        monkeypatch.setenv(name, value)
+    assert one_file.hosts_reached(tmp_path, spark=MASTER, python=lab.python, workers=2) == ("spark.accounts", HOSTS)

@@ -1,13 +1,15 @@
 import socket
 import sys
+import threading
 import time
 
 import pytest
+from clusterproof.programs.records import as_line
 
-from clusterproof.bundle import bundle
+from clusterproof.bundle import _bundle
 from clusterproof.errors import BadInput, CouldNotCheck
-from clusterproof.spark.job import job_script
 from clusterproof.spark.master import Master
+from clusterproof.spark.script import job_script
 
 
 @pytest.fixture
@@ -25,7 +27,7 @@ def driver(tmp_path, monkeypatch):
 def run(url, seconds=60):
     master = Master(url, None)
     try:
-        return master.run({}, seconds)
+        return master.carry_out({}, seconds, threading.Event())
     finally:
         master.close()
 
@@ -54,8 +56,20 @@ def test_a_driver_that_hangs_is_stopped(driver):
     assert "gave no answer" in run("local", 0.2).failure
 
 
+def test_after_a_time_out_the_next_plan_gets_a_new_driver(driver, tmp_path):
+    answer = as_line({"kind": "done", "error": ""}).strip()
+    driver(f"[ -e {tmp_path}/hung ] || exec sleep 600\nread -r plan; echo '{answer}'; exec sleep 600")
+    master = Master("local", None)
+    try:
+        assert "gave no answer" in master.carry_out({}, 0.2, threading.Event()).failure
+        (tmp_path / "hung").touch()
+        assert master.carry_out({}, 60, threading.Event()).failure == ""
+    finally:
+        master.close()
+
+
 def test_the_job_script_is_the_same_at_any_time_so_that_a_stack_sees_no_change(monkeypatch):
     first = job_script()
-    bundle.cache_clear()
+    _bundle.cache_clear()
     monkeypatch.setattr(time, "time", lambda: 2e9)
     assert job_script() == first

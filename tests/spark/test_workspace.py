@@ -8,21 +8,34 @@ import threading
 from functools import partial
 
 import pytest
+from clusterproof.programs.records import MARKER
 
 from clusterproof.data.connection import connect
 from clusterproof.engine import prove
 from clusterproof.errors import BadInput
 from clusterproof.options import Options
-from clusterproof.programs import MARKER
 from clusterproof.report.terminal import Terminal
 from clusterproof.spark.target import from_profile, from_stack
 from clusterproof.spark.workspace import Workspace, result_of
+from tests.rules.cases_training import team
 from tests.spark.standin import TOKEN, cluster, databricks
 from tests.support import COMMAND, named, statuses, wait_until
 
 CENSUS = {"executors": 2, "slots": 2, "spark": "4.0.0", "dynamic_allocation": False, "worker_reuse": True}
-EXECUTOR = {"kind": "executor", "python": "3.12.3", "interpreter": "python", "tensorflow": ""}
+EXECUTOR = {
+    "kind": "executor",
+    "python": "3.12.3",
+    "interpreter": "python",
+    "tensorflow": False,
+    "gpus": [],
+    "host_gpus": 0,
+}
 HEALTHY = [{"kind": "census", **CENSUS}, *(EXECUTOR | {"host": host, "address": f"{host}:1"} for host in "ab")]
+FINISHED = [
+    {"kind": kind, "host": host, "code": 0, "hung": False, "output": ""}
+    for host in "ab"
+    for kind in ("finished", "exit")
+]
 
 
 def logs(emitted):
@@ -93,7 +106,7 @@ def test_result_of(run, result):
 
 def test_a_late_run_is_cancelled(hanging):
     workspace = Workspace(partial(connect, profile="lab"), "c-1")
-    assert "was cancelled" in workspace.run({}, 0.1).failure
+    assert "was cancelled" in workspace.carry_out({}, 0.1, threading.Event()).failure
     assert hanging.runs[100]["cancelled"]
     workspace.close()
 
@@ -109,10 +122,10 @@ def test_ctrl_c_cancels_the_run_and_stops_the_cluster(hanging):
     assert (hanging.runs[100]["cancelled"], hanging.clusters[0]["state"], hanging.workspace) == (True, "TERMINATED", {})
 
 
-def test_a_cluster_that_cannot_be_stopped_is_pointed_out(service, capsys):
+def test_a_cluster_that_cannot_be_stopped_is_pointed_out(service, caplog):
     service.clusters[0]["state"], service.forbidden = "TERMINATED", {"clusters/delete"}
     validate()
-    assert "Run: databricks clusters delete c-1" in capsys.readouterr().err
+    assert "Run: databricks clusters delete c-1" in caplog.text
 
 
 def test_a_cluster_that_fails_to_start(service):
@@ -144,34 +157,38 @@ def test_a_missing_profile_and_a_refused_token(service):
     assert report["verdict"] == "inconclusive" and "dapi-" not in json.dumps(report)
 
 
-def test_without_tensorflow_nothing_is_proven(service):
-    report = validate(quick=False)
+def test_without_tensorflow_no_training_is_proven(service):
+    report = validate(quick=False, workers=2)
     assert report["verdict"] == "inconclusive" and "no TensorFlow on a and b" in report["checks"][-1]["summary"]
+    assert [gap["what"] for gap in validate(quick=False)["not_checked"]] == ["training"]
+
+
+def test_an_executor_that_the_stage_passed_over_is_not_called_checked(service):
+    service.execute = lambda *_: (logs([*HEALTHY[:2], HEALTHY[1]]), "")
+    assert "on 1 of 2 executors" in validate()["not_checked"][-1]["why"]
+
+
+def test_training_on_the_cpu_fails_where_spark_gave_the_task_a_gpu(service):
+    tasks = [record | {"gpus": ["0"], "tensorflow": True} for record in HEALTHY]
+    two = {"size": [2] * 3, "batch": [4] * 3, "kind": ["training"] * 3, "steps_per_second": [9.0] * 3}
+    service.execute = lambda *_: (logs([*tasks, *FINISHED, *team(**two)[:2]]), "")
+    assert named(validate()) == [("tensorflow-sees-no-gpu", ["a", "b"])]
 
 
 @pytest.mark.parametrize(("data", "status"), [(None, "pass"), ("/Volumes/c/s/data", "fail")])
 def test_a_new_stacks_volume_may_be_empty_unless_it_was_asked_for(service, monkeypatch, data, status):
     monkeypatch.setenv("DATABRICKS_TOKEN", TOKEN)
-    empty = {"kind": "listing", "host": "a", "files": 0, "bytes": 0, "digest": "", "notes": []}
-    service.execute = lambda *_: (logs([*HEALTHY, empty]), "")
+    empty = {"kind": "listing", "host": "a", "exists": True, "files": 0, "bytes": 0, "digest": "", "notes": []}
+    service.execute = lambda *_: (logs([*HEALTHY, *FINISHED, empty]), "")
     outputs = {"workspaceUrl": service.url, "workspaceResourceId": "/subscriptions/0", "clusterId": "c-1", "workers": 2}
     outputs |= {"gpusPerWorker": 1, "dataPath": "/Volumes/c/s/data", "checkpointPath": "/Volumes/c/s/checkpoints"}
     report = prove(from_stack(outputs, Options(data=data)), Terminal(), only=["spark.data"])
     assert statuses(report.model_dump())["spark.data"] == status
 
 
-def test_training_saves_in_a_folder_of_its_own_and_clears_only_that(service):
-    plans = []
-    ready = [record | {"tensorflow": "yes"} for record in HEALTHY]
-    service.execute = lambda _, parameters: (plans.append(json.loads(parameters[1])), (logs(ready), ""))[1]
-    target = from_profile("lab", Options(data="s3://b/d", label_feature="y", checkpoint_dir="/Volumes/c/s/v/"))
-    try:
-        target.check_cluster(), target.check_executors()
-        assert target.check_training().findings, "no worker reported"
-    finally:
-        target.close()
-    first, second = plans[-1]["commands"]
-    assert first == [*second, "--steps=150"]
-    assert {"--data=s3://b/d", "--label-feature=y"} < set(second)
-    assert f"--checkpoint-dir=/Volumes/c/s/v/clusterproof-validation-{target.token}" in second
-    assert f"--token={target.token}" in plans[-1]["clean_up"]
+def test_a_script_too_large_for_a_runs_parameters_goes_into_the_driver_script(service, tmp_path):
+    (tmp_path / "job.py").write_text("# padding\n" * 2000)
+    scripts = []
+    service.execute = lambda script, _: (scripts.append(script), (logs([*HEALTHY, *FINISHED]), ""))[1]
+    assert statuses(validate(script=str(tmp_path / "job.py")))["spark.script"] == "pass"
+    assert ([b"shipped/job.py" in script for script in scripts], service.workspace) == ([False, True], {})

@@ -7,9 +7,9 @@ from unittest.mock import patch
 
 import pulumi
 import yaml
+from clusterproof.stacks import program
 from pulumi.runtime import mocks, rpc, settings
 
-from clusterproof.stacks import program
 from tests.pulumi_engine import script
 from tests.stacks.standins.azure import Azure
 from tests.stacks.standins.databricks import Databricks

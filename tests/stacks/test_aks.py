@@ -5,12 +5,12 @@ from collections import Counter
 import pulumi
 import pytest
 import yaml
-
-from clusterproof.errors import BadInput, CouldNotCheck
-from clusterproof.plan.resources import resources
 from clusterproof.stacks import aks
 from clusterproof.stacks.aks.access import unattended, wait_for_access
 from clusterproof.stacks.config import AksConfig, GpuPool
+
+from clusterproof.errors import BadInput, CouldNotCheck
+from clusterproof.plan.resources import resources
 from tests.pulumi_engine import stand_in
 from tests.stacks.api_server import SERVER_ID, api_server
 from tests.stacks.mocked import Run, example, run

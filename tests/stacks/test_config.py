@@ -5,10 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 import yaml
-
-from clusterproof.errors import BadInput
 from clusterproof.stacks.config import parse, project
 from clusterproof.stacks.config.stackfile import read_stack
+
+from clusterproof.errors import BadInput
 from tests.support import ROOT
 
 AKS = "config:\n  target: aks\n  location: eastus\n"

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pulumi
 import pytest
+from clusterproof.stacks.config import DatabricksConfig
 
 from clusterproof.plan.resources import resources
-from clusterproof.stacks.config import DatabricksConfig
 from tests.stacks.mocked import example, run
 from tests.stacks.standins.databricks import USER
 from tests.stacks.standins.service import kind_of

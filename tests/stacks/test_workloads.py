@@ -6,11 +6,11 @@ import contextvars
 import pulumi
 import pulumi_kubernetes
 import pytest
-from pydantic import ValidationError
-
 from clusterproof.stacks.config.workloads import DEFAULT_IMAGE, Toleration, Workloads
 from clusterproof.stacks.workloads import AzureShare, deploy
 from clusterproof.stacks.workloads.ownership import OWNER, Existing, conflict, wanted
+from pydantic import ValidationError
+
 from tests.kube.lab.image import TENSORFLOW
 
 SPOT = {"key": "kubernetes.azure.com/scalesetpriority", "operator": "Equal", "value": "spot"}

@@ -20,17 +20,17 @@ def demo(
     Where no lab can run, it proves this machine instead.
     """
     from clusterproof.cli.output import Output
-    from clusterproof.cli.selection import Selection
     from clusterproof.engine import prove
     from clusterproof.lab import control, prerequisites
     from clusterproof.lab.layout import INVENTORY, Lab
     from clusterproof.mpi.provision import provision
     from clusterproof.options import Options
+    from clusterproof.selection import Selection
 
     obstacle = prerequisites.obstacle()
     if needs_local:  # for the Makefile, which installs TensorFlow here only when there will be no lab
         raise typer.Exit(0 if obstacle else 1)
-    output, options = Output(json, junit, html), Options(patience=patience)
+    output, options = Output(json, junit, html), Options(patience=patience, gpus=0)  # its TensorFlow uses no GPU
     terminal = output.terminal
     if obstacle:
         terminal.say(

@@ -16,22 +16,12 @@ def explain(
 
     Exits with 1 if it names a cause, and with 3 if the log points to none.
     """
-    import time
+    from clusterproof.api import explain_log
+    from clusterproof.cli.output import Output
 
-    from clusterproof.cli.output import Output, write
-    from clusterproof.explain import explain_file
-    from clusterproof.report.model import Report
-
-    terminal, clock = Output(json, inputs=["/dev/stdin" if log == "-" else log]).terminal, time.monotonic()
-    findings = explain_file(log)
-    for finding in findings:
-        terminal.finding(finding)
-    report = Report(
-        verdict="inconclusive" if findings[0].cause == "unknown" else "fail",
-        target={"kind": "log", "source": log},
-        seconds=round(time.monotonic() - clock, 2),
-        findings=findings,
-    )
-    if json:
-        write(json, report.to_json())
+    output = Output(json, inputs=["/dev/stdin" if log == "-" else log])
+    report = explain_log(log)
+    for finding in report.findings:
+        output.terminal.finding(finding)
+    output.write(report)
     raise typer.Exit(report.exit_code)

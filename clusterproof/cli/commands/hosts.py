@@ -13,8 +13,9 @@ def hosts(file: Annotated[Path, typer.Argument(metavar="FILE")], json: flags.Jso
     """Show how a machinefile or an inventory is understood."""
     from json import dumps
 
-    from clusterproof.cli.output import Output, write
+    from clusterproof.cli.output import Output
     from clusterproof.hosts import files_of, read_hosts
+    from clusterproof.report.files import write
     from clusterproof.report.text import counted
 
     terminal = Output(json, inputs=files_of(file)).terminal

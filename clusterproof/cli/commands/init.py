@@ -32,11 +32,11 @@ def init(
     import os
     import shlex
 
-    import clusterproof
     from clusterproof.errors import BadInput
+    from clusterproof.layout import ROOT
     from clusterproof.textfile import read_text, write_text
 
-    example = Path(clusterproof.__file__).parent / "examples" / kind
+    example = ROOT / "examples" / kind
     paths = [path for path in sorted(example.rglob("*")) if path.is_file() and path.suffix != ".pyc"]
     files = {str(path.relative_to(example)): read_text(path) for path in paths}
     if kind is Kind.mpi:

@@ -20,10 +20,10 @@ def jupyter(
     """Forward a local port to the notebook, and print a URL that logs in."""
     from contextlib import suppress
 
-    from clusterproof.cli.selection import select
     from clusterproof.errors import BadInput
     from clusterproof.options import Options
     from clusterproof.report.terminal import Terminal
+    from clusterproof.selection import select
 
     target = select(stack=stack, kubeconfig=kubeconfig).open(Options(context=context, namespace=namespace))
     if target.describe()["kind"] != "kubernetes":
@@ -35,7 +35,7 @@ def jupyter(
 
     assert isinstance(target, KubernetesTarget)
     terminal = Terminal(stderr=True)
-    with Forwarder(target.cluster, port, terminal.say) as forwarder, suppress(KeyboardInterrupt):
+    with Forwarder(target.proof.cluster, port, terminal.say) as forwarder, suppress(KeyboardInterrupt):
         print(forwarder.url, flush=True)
         terminal.say("Open that in a browser. Ctrl-C ends the forwarding; the notebook keeps running.", "dim")
         forwarder.serve_forever()

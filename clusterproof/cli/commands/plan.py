@@ -19,9 +19,9 @@ def plan(
 ) -> None:
     """Show what would change, what it would cost and what would stop it. Nothing is created."""
     from clusterproof.cli.output import Output
-    from clusterproof.cli.selection import select
     from clusterproof.engine import prove
     from clusterproof.options import Options
+    from clusterproof.selection import select
 
     selection = select(lab=lab, inventory=inventory, stack=stack)
     output = Output(json, junit, inputs=selection.inputs(Options()))

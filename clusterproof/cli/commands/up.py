@@ -17,38 +17,36 @@ def up(
     stack: flags.Stack = None,
     yes: flags.Yes = False,
     limit: Annotated[str | None, typer.Option(metavar="PATTERN", help="MPI: provision only these hosts.")] = None,
-    extra_vars: Annotated[
-        list[str] | None, typer.Option("--extra-vars", "-e", metavar="KEY=VALUE", help="MPI: an Ansible variable.")
-    ] = None,
+    extra_vars: flags.ExtraVars = None,
     quick: flags.Quick = False,
+    strict: flags.Strict = False,
+    gpus: flags.Gpus = None,
     json: flags.Json = None,
     junit: flags.Junit = None,
     html: flags.Html = None,
     patience: flags.Patience = 1.0,
 ) -> None:
     """Provision a cluster, then prove it. A stack is planned and previewed first, and needs your consent."""
+    from clusterproof.api import run_validation
     from clusterproof.cli.output import Output
-    from clusterproof.cli.selection import select
-    from clusterproof.engine import prove
     from clusterproof.errors import BadInput
     from clusterproof.options import Options
+    from clusterproof.selection import select
 
     selection = select(lab=lab, inventory=inventory, stack=stack)
-    options = Options(quick=quick, patience=patience)
-    variable_files = [value[1:] for value in extra_vars or () if value.startswith("@")]
-    output = Output(json, junit, html, [*selection.inputs(options), *variable_files])
-    extra = [word for value in extra_vars or () for word in ("-e", value)] + (["--limit", limit] if limit else [])
+    options = Options(quick=quick, strict=strict, patience=patience, gpus=gpus, extra_vars=extra_vars or ())
+    output = Output(json, junit, html, selection.inputs(options))
     if selection.kind != "stack":
         from clusterproof.mpi.provision import provision
         from clusterproof.mpi.sources import inventory_of
 
-        provision(inventory_of(selection.kind, selection.value), output.terminal, extra=extra)
-    elif extra:
+        inventory = inventory_of(selection.kind, selection.value)
+        provision(inventory, output.terminal, variables=options.extra_vars, limit=limit)
+    elif extra_vars or limit:
         raise BadInput("--limit and -e are for Ansible", "Set a stack's keys with `pulumi config set`.")
     else:
         _update(selection.value, output, yes, patience)
-    target, command = selection.open(options), selection.command(options)
-    output.finish(prove(target, output.terminal, quick=quick, patience=patience, command=command))
+    output.finish(run_validation(selection, options, output.terminal))
 
 
 def _update(stack: str, output: "Output", yes: bool, patience: float) -> None:

@@ -23,6 +23,7 @@ def validate(
     databricks: flags.Databricks = None,
     spark: flags.Spark = None,
     quick: flags.Quick = False,
+    strict: flags.Strict = False,
     only: Annotated[list[str] | None, _text("ID", "Run this check and those it needs. Repeatable.")] = None,
     fix: Annotated[
         bool, typer.Option("--fix", help="MPI: show the safe repairs, ask, make them, check again.")
@@ -34,30 +35,31 @@ def validate(
     junit: flags.Junit = None,
     html: flags.Html = None,
     patience: flags.Patience = 1.0,
-    gpus: Annotated[int | None, typer.Option(min=0, metavar="N", help="GPUs a host; above 0, the CPU fails.")] = None,
+    gpus: flags.Gpus = None,
     workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many workers train.")] = None,
     python: Annotated[str | None, _text("PATH", "The Python that runs the programs on the cluster.")] = None,
     data: Annotated[str | None, _text("PATH", "TFRecords to train on, instead of the bundled digits.")] = None,
     image_feature: Annotated[str, _text("NAME", "The feature of --data that holds the image.")] = "image",
     label_feature: Annotated[str, _text("NAME", "The feature of --data that holds the label.")] = "label",
     checkpoint_dir: Annotated[str | None, _text("PATH", "Where training keeps its checkpoints.")] = None,
+    script: Annotated[str | None, _text("PATH", "Also run this Python script of yours, on every worker.")] = None,
     user: Annotated[str | None, _text("NAME", "MPI: the user who runs jobs.")] = None,
     ssh_config: Annotated[str | None, _text("FILE", "MPI: use this instead of ~/.ssh/config.")] = None,
     mpiexec: Annotated[str | None, _text("PATH", "MPI: the launcher on the first host.")] = None,
     share: Annotated[str | None, _text("PATH", "MPI: the folder that all hosts share.")] = None,
-    script: Annotated[str | None, _text("PATH", "MPI: also run this Python script of yours, on every slot.")] = None,
+    extra_vars: flags.ExtraVars = None,
     context: flags.Context = None,
     namespace: flags.Namespace = None,
     image: Annotated[str | None, _text("NAME", "Kubernetes: the TensorFlow image to run.")] = None,
     cluster_id: Annotated[str | None, _text("ID", "Databricks: the cluster to prove.")] = None,
 ) -> None:
     """Prove a cluster with real work, and name what is wrong."""
+    from functools import partial
+
+    from clusterproof.api import run_validation
     from clusterproof.cli.output import Output
-    from clusterproof.cli.selection import select
-    from clusterproof.engine import prove
-    from clusterproof.errors import BadInput
     from clusterproof.options import Options
-    from clusterproof.report.baseline import compare, read_report
+    from clusterproof.selection import select
 
     selection = select(
         local=local,
@@ -71,6 +73,7 @@ def validate(
     )
     options = Options(
         quick=quick,
+        strict=strict,
         patience=patience,
         gpus=gpus,
         workers=workers,
@@ -84,25 +87,17 @@ def validate(
         mpiexec=mpiexec,
         share=share,
         script=script,
+        extra_vars=extra_vars or (),
         context=context,
         namespace=namespace,
         image=image,
         cluster_id=cluster_id,
     )
     output = Output(json, junit, html, [*selection.inputs(options), baseline])
-    if fix and not (lab or inventory or machinefile):
-        raise BadInput("--fix repairs hosts over SSH, so it needs --lab, -i or -f", "Follow each finding's Fix line.")
-    earlier = read_report(baseline) if baseline else None
-    terminal, command = output.terminal, selection.command(options)
-    target = selection.open(options)
-    report = prove(target, terminal, only=only or (), quick=quick, patience=patience, command=command)
-    if fix:
-        from clusterproof.mpi.fix import repair
-
-        if repair(target, report, terminal, lambda question: output.confirm(question, yes), fix_as):
-            target = selection.open(options)
-            report = prove(target, terminal, only=only or (), quick=quick, patience=patience, command=command)
-    if earlier:
-        report = compare(report, earlier)
-        terminal.finished(report.checks[-1])
-    output.finish(report)
+    confirm = partial(output.confirm, yes=yes) if fix else None
+    terminal = output.terminal
+    output.finish(
+        run_validation(
+            selection, options, terminal, only=only or (), baseline=baseline, confirm_fix=confirm, fix_as=fix_as
+        )
+    )

@@ -1,30 +1,54 @@
-"""The ladder of checks. Deadlines are backstops: a pod that cannot start is explained long before."""
+"""The Kubernetes preflight. Deadlines are backstops: a pod that cannot start is explained long before."""
 
 from clusterproof.engine import Check
+from clusterproof.jobs.validation import Validation
 from clusterproof.kube.checks import namespace, notebook, tensorflow
 from clusterproof.kube.proof import Proof
 from clusterproof.kube.rules.pods import LONGEST_WAIT
+from clusterproof.kube.runner import KubeRunner
 
-_START = 2 * LONGEST_WAIT + 300  # a new node, then its first pull of the image
+START_SECONDS = 2 * LONGEST_WAIT + 300  # a new node, then its first pull of the image
 _API, _LOOKED = ("kube.api",), ("kube.workloads",)
 
-CHECKS: list[Check[Proof]] = [
+
+def _may_have_notebook(proof: Proof) -> bool:
+    return bool(proof.notebook) or not proof.has_seen_pods
+
+
+# These look at what is there, and are given the Proof.
+PROBES: list[Check[Proof]] = [
     Check("kube.api", "Asking the API server", namespace.api_answers, 120),
-    Check("kube.workloads", "Waiting for the namespace's pods", namespace.pods_run, _START, _API),
-    Check("kube.workers", "Looking at TensorFlow workers", namespace.workers_can_meet, 180, _API, _LOOKED),
-    Check("jupyter.server", "Looking into the notebook's pod", notebook.is_fit, 180, _API, _LOOKED),
+    Check("kube.workloads", "Waiting for the namespace's pods", namespace.pods_run, START_SECONDS, _API),
+    Check("kube.workers", "Looking at TensorFlow workers", namespace.workers_can_meet, 180, _API, after=_LOOKED),
     Check(
-        "jupyter.cell", "Running a cell by port-forward", notebook.runs_a_cell_directly, 240, _API, ("jupyter.server",)
+        "jupyter.server",
+        "Looking into the notebook's pod",
+        notebook.is_fit,
+        180,
+        _API,
+        after=_LOOKED,
+        applies=_may_have_notebook,
     ),
-    Check("jupyter.routes", "Running a cell by each route", notebook.runs_a_cell_by_each_route, 600, ("jupyter.cell",)),
-    Check("kube.pod", "Waiting for a node and the image", tensorflow.gets_a_pod, _START, _API, _LOOKED),
-    Check("kube.tensorflow", "Running a convolution", tensorflow.convolution_runs, 360, ("kube.pod",)),
     Check(
-        "training",
-        "Training on several pods",
-        tensorflow.pods_train,
-        _START + tensorflow.TRAINING_SECONDS,
-        ("kube.tensorflow",),
-        quick=False,
+        "jupyter.cell",
+        "Running a cell by port-forward",
+        notebook.runs_a_cell_directly,
+        240,
+        _API,
+        after=("jupyter.server",),
+        applies=_may_have_notebook,
     ),
+    Check(
+        "jupyter.routes",
+        "Running a cell by each route",
+        notebook.runs_a_cell_by_each_route,
+        600,
+        ("jupyter.cell",),
+        applies=_may_have_notebook,
+    ),
+]
+# These run jobs, and are given the Validation.
+JOBS: list[Check[Validation[KubeRunner]]] = [
+    Check("kube.pod", "Waiting for a node and the image", tensorflow.gets_a_pod, START_SECONDS, _API, after=_LOOKED),
+    Check("kube.tensorflow", "Running a convolution", tensorflow.convolution_runs, START_SECONDS, ("kube.pod",)),
 ]

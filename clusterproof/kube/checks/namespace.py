@@ -2,17 +2,17 @@
 
 import time
 
-from clusterproof.bundle import Record, of_kind
-from clusterproof.engine import Outcome, Skip, in_background
+from clusterproof.engine import NotChecked, Outcome, Skip, in_background
 from clusterproof.errors import BadInput, CouldNotCheck, suggest
 from clusterproof.kube import objects
-from clusterproof.kube.cluster import POLL_SECONDS, Cluster
+from clusterproof.kube.cluster import Cluster
 from clusterproof.kube.job import LABEL
 from clusterproof.kube.notebook import find_notebook
 from clusterproof.kube.objects import Object, Scene, name
 from clusterproof.kube.proof import Proof
 from clusterproof.kube.rules.pods import diagnose, is_between_pods, makes_its_pods, merged
 from clusterproof.kube.rules.tensorflow import workers_meet
+from clusterproof.programs.records import FINISHED, PEERS, Peers
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted
 from clusterproof.rules import excerpt, unknown
@@ -62,7 +62,7 @@ def _deployments(cluster: Cluster) -> list[Object]:
         deployments = cluster.api.visible("deployments", cluster.namespace) or []
         if not any(map(is_between_pods, deployments)) or time.monotonic() > deadline:
             return deployments
-        time.sleep(POLL_SECONDS)
+        cluster.pause()
 
 
 def _past_failures(proof: Proof, pods: list[Object]) -> list[Finding]:
@@ -79,28 +79,28 @@ def workers_can_meet(proof: Proof) -> Outcome:
         for pod in proof.cluster.pods()
         for container in pod["spec"]["containers"]
         if any(variable["name"] == "TF_CONFIG" for variable in container.get("env", []))
-        and not (objects.is_over(pod) or objects.is_leaving(pod))
+        and not (objects.is_over(pod) or objects.is_leaving(pod) or LABEL in objects.labels(pod))
     ]
     if not workers:
         raise Skip("no pod here sets TF_CONFIG")
     if not all(objects.is_ready(pod) for pod, _ in workers):
-        raise Skip("a worker does not run")
+        raise NotChecked("a worker does not run")
     seconds = str(10 * proof.cluster.patience)
-    asked = [in_background(proof.cluster.run_in, *worker, "pod.peers", seconds) for worker in workers]
-    seen: list[Record] = []
+    asked = [in_background(proof.cluster.probe, *worker, "pod.peers", seconds) for worker in workers]
+    seen: list[Peers] = []
     for (pod, _), answer in zip(workers, asked, strict=True):
         emitted, output = answer.result()
-        if not emitted or of_kind("exception", emitted):
+        if not FINISHED.of(emitted):
             raise CouldNotCheck(f"cannot probe pod {name(pod)}: {' '.join(excerpt(output)[-1:])}.")
-        seen += [record | {"pod": name(pod)} for record in of_kind("peers", emitted)]
+        seen += [{**record, "pod": name(pod)} for record in PEERS.of(emitted)]
     teams = _teams(seen)
     findings = merged(finding for team in teams for finding in workers_meet(team))
     return proof.failed(f"{counted(len(seen), 'worker')} in {counted(len(teams), 'team')}", findings)
 
 
-def _teams(workers: list[Record]) -> list[list[Record]]:
+def _teams(workers: list[Peers]) -> list[list[Peers]]:
     """Workers whose lists share an address are meant to be one team."""
-    teams: list[list[Record]] = []
+    teams: list[list[Peers]] = []
     for worker in workers:
         joined = [team for team in teams if any({*one["addresses"]} & {*worker["addresses"]} for one in team)]
         teams = [team for team in teams if team not in joined] + [[*(one for team in joined for one in team), worker]]

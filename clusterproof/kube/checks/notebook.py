@@ -5,11 +5,10 @@ import ssl
 import time
 from functools import partial
 
-from clusterproof.engine import Outcome, Skip
+from clusterproof.engine import NotChecked, Outcome, Skip
 from clusterproof.errors import CouldNotCheck
 from clusterproof.kube import objects
 from clusterproof.kube.api import Refused
-from clusterproof.kube.cluster import POLL_SECONDS
 from clusterproof.kube.jupyter import Jupyter
 from clusterproof.kube.notebook import Notebook, find_server
 from clusterproof.kube.objects import name
@@ -23,6 +22,7 @@ from clusterproof.rules import excerpt, unknown
 
 # Proxies learn of a new pod a little after it is ready.
 ROUTE_SECONDS = 10
+_KERNEL = "Shut down the idle kernel in Jupyter."
 
 
 def is_fit(proof: Proof) -> Outcome:
@@ -36,10 +36,11 @@ def is_fit(proof: Proof) -> Outcome:
             raise
         return proof.failed("the notebook stopped", crash)
     if not proof.server:
-        log = excerpt(proof.cluster.api.log(pod, notebook.container["name"], 8))
+        log = excerpt(proof.cluster.api.log(pod, notebook.container["name"], 8) or "", 8)
         silent = unknown(f"no Jupyter listens in pod {name(pod)}", "a running server", objects.hosts(pod), log)
         return proof.failed("no server", _crash(proof, notebook) or [silent])
     seen = proof.server.surroundings
+    assert seen
     findings = [*can_save(seen, pod), *has_memory(seen, pod), *has_shared_memory(seen, pod)]
     summary = f"pod {name(pod)}, notebooks in {seen['folder']['path']}, {seen['shm_bytes'] >> 20} MiB of /dev/shm"
     return Outcome(summary, findings, {"shm_bytes": seen["shm_bytes"], "filesystem": seen["folder"]["filesystem"]})
@@ -53,14 +54,14 @@ def _crash(proof: Proof, notebook: Notebook) -> list[Finding]:
         for scene in stuck:
             proof.notebook = Notebook(scene.pod, notebook.container)
             return diagnose(scene)
-        time.sleep(POLL_SECONDS)
+        proof.cluster.pause()
     return []
 
 
 def runs_a_cell_directly(proof: Proof) -> Outcome:
     pod, server = proof.running_notebook().pod, proof.server
     if not server:
-        raise Skip("needs jupyter.server")
+        raise NotChecked("needs jupyter.server")
     if server.tls:
         raise CouldNotCheck("this Jupyter serves TLS itself, under a name that a port-forward cannot verify.")
     direct = Route("port-forward", f"localhost:{server.port}", partial(proof.cluster.api.forward, pod, server.port))
@@ -70,7 +71,7 @@ def runs_a_cell_directly(proof: Proof) -> Outcome:
             raise CouldNotCheck("this Jupyter asks for a password and has no token, so no cell was run.")
         return Outcome("no token is needed", list(runs_a_cell(Visit(direct.name, "token"), pod, True)))
     try:
-        proof.leftovers.make("a Jupyter kernel", jupyter.start_kernel, jupyter.stop_kernel)
+        proof.leftovers.make(_KERNEL, jupyter.start_kernel, jupyter.stop_kernel)
         visit = jupyter.visit(direct)
     except OSError as error:
         visit = Visit(direct.name, "cell", str(error))
@@ -83,7 +84,7 @@ def runs_a_cell_by_each_route(proof: Proof) -> Outcome:
     pod, api = proof.running_notebook().pod, proof.cluster.api
     assert proof.jupyter
     visits = _visit_all(proof, proof.jupyter)
-    proof.leftovers.remove("a Jupyter kernel")
+    proof.leftovers.remove(_KERNEL)
     findings = _missing_routes(proof, [route.name for route, _ in visits])
     if not visits and not findings:
         raise Skip("the notebook is private")
@@ -115,7 +116,7 @@ def _visit_all(proof: Proof, jupyter: Jupyter) -> list[tuple[Route, Visit]]:
                 visits[route.name] = route, jupyter.visit(route)
         if time.monotonic() > deadline or not any(visit.step in again for _, visit in visits.values()):
             return list(visits.values())
-        time.sleep(POLL_SECONDS)
+        proof.cluster.pause()
 
 
 def _missing_routes(proof: Proof, found: list[str]) -> list[Finding]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from clusterproof.bundle import Record
 from clusterproof.kube import objects
 from clusterproof.kube.objects import Object, name, owner
 from clusterproof.kube.rules.pods import out_of_memory
+from clusterproof.programs.records import Surroundings
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 from clusterproof.rules import rule, unknown
@@ -78,7 +78,7 @@ def is_served(ingress: Object, classes: list[Object]) -> Iterator[Finding]:
 
 
 @rule("kernel-out-of-memory")
-def has_memory(seen: Record, pod: Object) -> Iterator[Finding]:
+def has_memory(seen: Surroundings, pod: Object) -> Iterator[Finding]:
     """The pod's restart count stays 0 where only a kernel was killed."""
     memory = seen["memory"]
     if memory["oom_kills"]:
@@ -88,7 +88,7 @@ def has_memory(seen: Record, pod: Object) -> Iterator[Finding]:
 
 
 @rule("pod-shm-64mb")
-def has_shared_memory(seen: Record, pod: Object) -> Iterator[Finding]:
+def has_shared_memory(seen: Surroundings, pod: Object) -> Iterator[Finding]:
     if seen["shm_bytes"] <= 64 * MEBIBYTE:
         several = objects.gpus(pod) > 1
         effect = "too little for NCCL between its GPUs" if several else "harmless until NCCL or a data loader fills it"
@@ -103,7 +103,7 @@ def has_shared_memory(seen: Record, pod: Object) -> Iterator[Finding]:
 
 
 @rule("azure-files-semantics", "unknown")
-def can_save(seen: Record, pod: Object) -> Iterator[Finding]:
+def can_save(seen: Surroundings, pod: Object) -> Iterator[Finding]:
     folder = seen["folder"]
     where = f"{folder['path']} ({folder['filesystem']}) in pod {name(pod)}"
     fixed_at_mount = folder["filesystem"].startswith(("cifs", "smb", "fuse"))

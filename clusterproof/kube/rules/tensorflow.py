@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-from clusterproof.bundle import Record
 from clusterproof.kube.objects import Object, kubectl, name
+from clusterproof.programs.records import Convolution, Peers
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 from clusterproof.rules import excerpt, rule, unknown
@@ -18,15 +18,17 @@ _WORKING_IMAGE = f"Use {DEFAULT_IMAGE}, or add tensorflow[and-cuda] at the same 
 
 
 @rule("tensorflow-sees-no-gpu", "gpu-lost-while-running", "unknown")
-def convolves(seen: Record, pod: Object, wanted: int) -> Iterator[Finding]:
-    hosts = [seen["host"]]
+def convolves(seen: Convolution, pod: Object | None, wanted: int) -> Iterator[Finding]:
+    """`pod` is the notebook's, or None for one that was started for this."""
+    hosts, which = [seen["host"]], f"pod {name(pod)}" if pod else "a new pod"
+    restart = f"{kubectl(pod)} delete pod {name(pod)}; for good, have" if pod else "Have"
     if wanted and "Failed to initialize NVML: Unknown Error" in seen["nvidia_smi"]:
         yield Finding(
             cause="gpu-lost-while-running",
             hosts=hosts,
-            found=f"pod {name(pod)} may no longer open its GPU, as happens when systemd reloads on the node",
+            found=f"{which} may no longer open its GPU, as happens when systemd reloads on the node",
             expected="nvidia-smi lists the GPU",
-            fix=f"{kubectl(pod)} delete pod {name(pod)}; for good, have the NVIDIA container toolkit use CDI.",
+            fix=f"{restart} the NVIDIA container toolkit use CDI.",
             evidence=excerpt(seen["nvidia_smi"]),
         )
     elif seen["gpus"] < wanted or (wanted and seen["device"] != "GPU"):
@@ -34,7 +36,7 @@ def convolves(seen: Record, pod: Object, wanted: int) -> Iterator[Finding]:
         yield Finding(
             cause="tensorflow-sees-no-gpu",
             hosts=hosts,
-            found=f"pod {name(pod)} was given {counted(wanted, 'GPU')}, and TensorFlow {seen['tensorflow']} sees "
+            found=f"{which} was given {counted(wanted, 'GPU')}, and TensorFlow {seen['tensorflow']} sees "
             f"{seen['gpus'] or 'none'}: {reason}",
             expected="a convolution that runs on the GPU",
             fix=fix,
@@ -45,7 +47,7 @@ def convolves(seen: Record, pod: Object, wanted: int) -> Iterator[Finding]:
         yield unknown(found, "the result that NumPy gives", hosts)
 
 
-def _first_broken_step(seen: Record) -> tuple[str, str]:
+def _first_broken_step(seen: Convolution) -> tuple[str, str]:
     runtime = "Run the pod under the NVIDIA container runtime (`runtimeClassName`), on a node with a GPU and a driver."
     if not seen["device_files"]:
         if seen["built_with_cuda"]:
@@ -63,7 +65,7 @@ def _first_broken_step(seen: Record) -> tuple[str, str]:
 
 
 @rule("workers-never-meet")
-def workers_meet(workers: list[Record]) -> Iterator[Finding]:
+def workers_meet(workers: list[Peers]) -> Iterator[Finding]:
     """Judge one job's workers. Each step rests on those before, so only the first that fails is reported."""
     tasks = Counter(worker["own"] for worker in workers)
     same = "Give every worker the same `cluster` in TF_CONFIG, and a `task` of its own from that list."
@@ -87,7 +89,7 @@ def workers_meet(workers: list[Record]) -> Iterator[Finding]:
         yield _apart(odd, f"gRPC sends traffic for {_proxied(odd[0])[0]} to the proxy in {odd[0]['proxy']}", fix)
 
 
-def _proxied(worker: Record) -> list[str]:
+def _proxied(worker: Peers) -> list[str]:
     """The peers that gRPC would reach by proxy. It exempts by the name's end, or by network."""
 
     def exempts(entry: str, host: str) -> bool:
@@ -100,7 +102,7 @@ def _proxied(worker: Record) -> list[str]:
     return [host for host in peers if not any(exempts(entry, host) for entry in entries)]
 
 
-def _apart(workers: list[Record], found: str, fix: str, evidence: list[str] | None = None) -> Finding:
+def _apart(workers: list[Peers], found: str, fix: str, evidence: list[str] | None = None) -> Finding:
     return Finding(
         cause="workers-never-meet",
         hosts=list(dict.fromkeys(worker["host"] for worker in workers)),

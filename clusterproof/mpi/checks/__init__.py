@@ -1,32 +1,8 @@
-"""The MPI ladder. Each module holds one check: what it measures, and the rules that judge that."""
+"""MPI's preflight. Each module holds one check: what it measures, and the rules that judge that."""
 
-from clusterproof.mpi.checks import (
-    collectives,
-    hostfile,
-    launch,
-    links,
-    login,
-    names,
-    network,
-    script,
-    share,
-    software,
-    training,
-    world,
-)
+from clusterproof.mpi.checks import collectives, hostfile, launch, links, login, names, network, share, software, world
 
-LADDER = [
-    login.FROM_HERE,
-    names.CHECK,
-    network.CHECK,
-    login.FROM_HEAD,
-    share.CHECK,
-    software.CHECK,
-    hostfile.CHECK,
-    launch.CHECK,
-    world.CHECK,
-    links.CHECK,
-    collectives.CHECK,
-    training.CHECK,
-    script.CHECK,
-]
+# These ask the hosts' agents, and are given the Cluster.
+PROBES = [login.FROM_HERE, names.CHECK, network.CHECK, login.FROM_HEAD, share.CHECK, software.CHECK, hostfile.CHECK]
+# These run jobs, and are given the Validation.
+JOBS = [launch.CHECK, world.CHECK, links.CHECK, collectives.CHECK]

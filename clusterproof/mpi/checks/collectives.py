@@ -1,10 +1,10 @@
 """Collectives on every slot, with every element checked."""
 
-from clusterproof.bundle import Record, of_kind
 from clusterproof.engine import Check, Outcome
-from clusterproof.mpi.checks.world import every_slot
-from clusterproof.mpi.cluster import Cluster
-from clusterproof.mpi.job import data_arrived_whole, launch, ran_to_the_end
+from clusterproof.jobs import JobSpec
+from clusterproof.jobs.validation import Validation
+from clusterproof.mpi.runner import MpiRunner
+from clusterproof.programs.records import COLLECTIVE, Collective
 from clusterproof.report.text import size_in_bytes
 
 OPERATIONS = (
@@ -21,7 +21,7 @@ def bus_factor(operation: str, ranks: int) -> float:
     return (2 if operation == "Allreduce" else 1) * (ranks - 1) / ranks
 
 
-def timing(record: Record, ranks: int) -> dict[str, object]:
+def timing(record: Collective, ranks: int) -> dict[str, object]:
     bandwidth = record["bytes"] / record["seconds"] * bus_factor(record["operation"], ranks)
     return {
         "operation": record["operation"].lower(),
@@ -32,21 +32,19 @@ def timing(record: Record, ranks: int) -> dict[str, object]:
     }
 
 
-def check(cluster: Cluster) -> Outcome:
+def check(validation: Validation[MpiRunner]) -> Outcome:
+    cluster = validation.runner.cluster
     sizes, repeats = (QUICK_SIZES, 0) if cluster.options.quick else (SIZES, 9)
-    cluster.require_no_failure("mpi.links")
     arguments = ["--operations", *OPERATIONS.split(), "--sizes", *map(str, sizes), "--repeats", str(repeats)]
-    slots = every_slot(cluster)
     # A slow network is no hang: all of a host's ranks may send the largest size, a few times over, through one link.
-    transfer = 4 * max(slots.values()) * sizes[-1] / 1e6 / cluster.slowest_link_mb_s
-    job = launch(cluster, "collectives", arguments, slots=slots, quiet=15 + transfer)
-    findings = [*data_arrived_whole(job.records), *ran_to_the_end(job)]
-    timings = [timing(record, job.size) for record in of_kind("collective", job.records)]
+    transfer = 4 * max(map(cluster.slots, cluster.facts)) * sizes[-1] / 1e6 / cluster.slowest_link_mb_s
+    job = validation.run(JobSpec("collectives", arguments, per="slot", starting=15 + transfer))
+    timings = [timing(record, len(job.ranks)) for record in COLLECTIVE.of(job.records)]
     summary = f"{len(OPERATIONS.split())} operations, 8 B to {size_in_bytes(sizes[-1])}, {job.summary}"
     for row in timings:
         if (row["operation"], row["size_bytes"]) == ("allreduce", SIZES[-1]):
             summary += f"; allreduce {row['bus_bandwidth_mb_s']:,.0f} MB/s"
-    return Outcome(summary, findings, {"ranks": job.size, "hosts": list(job.slots), "timings": timings})
+    return Outcome(summary, metrics={"ranks": len(job.ranks), "hosts": job.hosts, "timings": timings})
 
 
 CHECK = Check(
@@ -55,5 +53,5 @@ CHECK = Check(
     check,
     deadline=1800,
     needs=("mpi.world",),
-    after=("mpi.links",),
+    unless=("mpi.links",),
 )

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from clusterproof.bundle import of_kind
 from clusterproof.engine import Check, Outcome, Skip
-from clusterproof.mpi.cluster import ALL_PAIRS_UP_TO, Cluster
-from clusterproof.mpi.job import Job, data_arrived_whole, launch, ran_to_the_end
+from clusterproof.jobs import JobSpec
+from clusterproof.jobs.validation import Validation
+from clusterproof.mpi.cluster import ALL_PAIRS_UP_TO
+from clusterproof.mpi.runner import MpiRunner
+from clusterproof.programs.records import LINK
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 from clusterproof.rules import rule
@@ -85,32 +87,28 @@ def links_keep_up(
         )
 
 
-def _measure(cluster: Cluster, size: int, *arguments: str) -> tuple[Job, list[Link]]:
-    job, hosts = (
-        launch(cluster, "links", ["--bytes", str(size), *arguments], quiet=15 if cluster.options.quick else 25),
-        list(cluster.hosts),
-    )
-    links = [
+def _measure(validation: Validation[MpiRunner], size: int, *arguments: str) -> list[Link]:
+    silence = 15 if validation.options.quick else 25
+    result = validation.run(JobSpec("links", ["--bytes", str(size), *arguments], starting=silence))
+    hosts = result.hosts
+    return [
         Link((hosts[r["ranks"][0]], hosts[r["ranks"][1]]), r["latency"] * 1e6, size / r["seconds"] / 1e6, r["spread"])
-        for r in of_kind("link", job.records)
+        for r in LINK.of(result.records)
     ]
-    return job, links
 
 
-def check(cluster: Cluster) -> Outcome:
+def check(validation: Validation[MpiRunner]) -> Outcome:
+    cluster = validation.runner.cluster
     if len(cluster.hosts) == 1:
         raise Skip("there is only one host")
     size, rank = QUICK_BYTES if cluster.options.quick else BYTES, {host: i for i, host in enumerate(cluster.hosts)}
-    job, links = _measure(cluster, size, "--rounds", str(ALL_PAIRS_UP_TO))
-    findings = [*data_arrived_whole(job.records), *ran_to_the_end(job)]
-    if not job.finished:
-        return Outcome("did not finish", findings)
+    links = _measure(validation, size, "--rounds", str(ALL_PAIRS_UP_TO))
     usual, confirmed = typical(links), []
     suspects = sorted((link for link in links if is_slow(link, usual)), key=lambda link: link.bandwidth_mb_s)
     if suspects:
         # Pairs of one round share switches, and in a lab the cores. Each suspect gets two more tries, alone.
         pairs = [f"{rank[link.hosts[0]]}-{rank[link.hosts[1]]}" for link in [usual, *suspects[:MOST_SUSPECTS]]]
-        again = sorted(_measure(cluster, size, "--alone", *pairs, *pairs)[1], key=lambda link: link.bandwidth_mb_s)
+        again = sorted(_measure(validation, size, "--alone", *pairs, *pairs), key=lambda link: link.bandwidth_mb_s)
         best = {link.hosts: link for link in again}
         links = [best.get(link.hosts, link) for link in links]
         usual = best.get(usual.hosts, usual)
@@ -118,7 +116,7 @@ def check(cluster: Cluster) -> Outcome:
     cluster.slowest_link_mb_s = min(link.bandwidth_mb_s for link in links)
     # A small payload says little about a card's speed.
     nics = {host: None if cluster.options.quick else cluster.interface(host)["speed_mbit"] for host in rank}
-    findings += links_keep_up(links, confirmed, usual, nics)
+    findings = list(links_keep_up(links, confirmed, usual, nics))
     return describe(links, len(rank), size, findings)
 
 
@@ -144,4 +142,11 @@ def describe(links: list[Link], hosts: int, size: int, findings: list[Finding]) 
     )
 
 
-CHECK = Check("mpi.links", "Timing every pair of hosts", check, deadline=900, needs=("mpi.world",))
+CHECK = Check(
+    "mpi.links",
+    "Timing every pair of hosts",
+    check,
+    deadline=900,
+    needs=("mpi.world",),
+    applies=lambda validation: validation.runner.cluster.has_several_hosts(),
+)

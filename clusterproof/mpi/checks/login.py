@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from clusterproof.engine import Check, Outcome, Skip
+from clusterproof.engine import Check, NotChecked, Outcome
 from clusterproof.mpi.cluster import Cluster
 from clusterproof.mpi.compare import grouped
 from clusterproof.mpi.ssh import LoginError
@@ -121,9 +121,16 @@ def from_head(cluster: Cluster) -> Outcome:
     summary = f"{head} logs in to {len(workers) - len(errors)} of {counted(len(seen), 'other host')}"
     news = {h: said for h, said in errors.items() if not ({h, head} & troubled and re.search(_ECHOES, said))}
     if not news and (errors or len(workers) < len(seen)):
-        raise Skip("needs mpi.network" if errors else "needs mpi.names")
+        raise NotChecked("needs mpi.network" if errors else "needs mpi.names")
     return Outcome(summary, list(logs_in_unattended(head, news)))
 
 
 FROM_HERE = Check("mpi.ssh", "Logging in to every host", from_here, deadline=60)
-FROM_HEAD = Check("mpi.peers", "Logging in from the head", from_head, deadline=60, after=("mpi.network",))
+FROM_HEAD = Check(
+    "mpi.peers",
+    "Logging in from the head",
+    from_head,
+    deadline=60,
+    after=("mpi.network",),
+    applies=Cluster.has_several_hosts,
+)

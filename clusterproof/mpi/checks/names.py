@@ -141,4 +141,11 @@ def check(cluster: Cluster) -> Outcome:
     return Outcome(f"{counted(lookups, 'look-up')} on {counted(len(owned), 'host')}", findings)
 
 
-CHECK = Check("mpi.names", "Resolving every name on every host", check, deadline=90, after=("mpi.ssh",))
+CHECK = Check(
+    "mpi.names",
+    "Resolving every name on every host",
+    check,
+    deadline=90,
+    after=("mpi.ssh",),
+    applies=Cluster.has_several_hosts,
+)

@@ -128,4 +128,11 @@ def check(cluster: Cluster) -> Outcome:
     return Outcome(summary + " (a sample of the pairs)" * sampled, findings, {"sampled": sampled})
 
 
-CHECK = Check("mpi.network", "Connecting every pair of hosts", check, deadline=90, after=("mpi.names",))
+CHECK = Check(
+    "mpi.network",
+    "Connecting every pair of hosts",
+    check,
+    deadline=90,
+    after=("mpi.names",),
+    applies=Cluster.has_several_hosts,
+)

@@ -5,7 +5,7 @@ import secrets
 from pathlib import PurePosixPath
 from typing import Any
 
-from clusterproof.engine import Check, Outcome, Skip
+from clusterproof.engine import Check, NotChecked, Outcome
 from clusterproof.mpi.checks import share_rules
 from clusterproof.mpi.checks.share_rules import HUNG, View
 from clusterproof.mpi.cluster import Cluster
@@ -18,7 +18,7 @@ def check(cluster: Cluster) -> Outcome:
     cluster.require_head()
     path = cluster.share
     if not path:
-        raise Skip("no share was found; name one with --share")
+        raise NotChecked("no share was found; name one with --share")
     views = {host: _mount(cluster, host, path) for host in cluster.facts}
     try:
         _exercise(cluster, path, views)
@@ -103,4 +103,10 @@ def _exercise(cluster: Cluster, path: str, views: dict[str, View]) -> None:
         views[host].other_locks = dict(zip(rivals[host], locks, strict=True))
 
 
-CHECK = Check("mpi.share", "Writing, reading and locking on the share", check, deadline=90, after=("mpi.ssh",))
+def _applies(cluster: Cluster) -> bool:
+    return cluster.has_several_hosts() or cluster.provisioned or bool(cluster.options.share)
+
+
+CHECK = Check(
+    "mpi.share", "Writing, reading and locking on the share", check, deadline=90, after=("mpi.ssh",), applies=_applies
+)

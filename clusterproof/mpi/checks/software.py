@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from clusterproof.engine import Check, Outcome, Skip
+from clusterproof.engine import Check, NotChecked, Outcome
 from clusterproof.mpi.build import Build, device, family, label, version
 from clusterproof.mpi.cluster import Cluster
 from clusterproof.mpi.compare import odd_ones
@@ -112,7 +112,7 @@ def check(cluster: Cluster) -> Outcome:
     build = cluster.build
     share, unshared = cluster.share, cluster.blamed("share-not-mounted", "stale-handle", "share-server-unreachable")
     if share and unshared and any(path.startswith(f"{share}/") for path in (build.python, build.mpiexec)):
-        raise Skip("needs mpi.share")
+        raise NotChecked("needs mpi.share")
     architectures = {host: facts["architecture"] for host, facts in cluster.facts.items()}
     required = ["tensorflow"] if cluster.host_list.settings.get("tensorflow") else []
     findings = [*everything_is_there(build), *one_mpi_everywhere(build, architectures)]

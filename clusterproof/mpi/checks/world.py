@@ -4,19 +4,21 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from clusterproof.bundle import Record, of_kind
 from clusterproof.engine import Check, Outcome
+from clusterproof.jobs import JobResult, JobSpec
+from clusterproof.jobs.endings import findings_of
+from clusterproof.jobs.validation import Validation
 from clusterproof.mpi.build import pin_variable, pinned_to
-from clusterproof.mpi.cluster import Cluster
 from clusterproof.mpi.compare import grouped
-from clusterproof.mpi.job import Job, launch, ran_to_the_end
+from clusterproof.mpi.runner import MpiRunner
+from clusterproof.programs.records import MEMBER, Member
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 from clusterproof.rules import excerpt, rule, unknown
 
 
 @rule("launcher-library-mismatch", "unknown")
-def one_world(ranks: list[Record], slots: Mapping[str, int], library: str) -> Iterator[Finding]:
+def one_world(ranks: list[Member], slots: Mapping[str, int], library: str) -> Iterator[Finding]:
     size, placed = sum(slots.values()), Counter(rank["host"] for rank in ranks)
     if strays := [rank for rank in ranks if rank["size"] != size]:
         pmix = "--with-pmix" in library
@@ -70,7 +72,7 @@ def right_interface(
     right: Mapping[str, str],
     pins: Mapping[str, str],
     variable: str,
-    failed: Job | None,
+    failed: JobResult | None,
 ) -> Iterator[Finding]:
     """`failed` is the job that failed as it stood and passed with the interface pinned; None if it passed."""
     hosts = exposed(interfaces, right, pins)
@@ -81,7 +83,11 @@ def right_interface(
         host = hosts[0]
         others = [f"{one['name']} ({one['address']})" for one in interfaces[host] if one["name"] != right[host]]
         state = f"is held to {pins[host]}" if pins[host] else f"may also pick {listing(others)}"
-        verdict = "The job fails so, and passes with the interface pinned" if failed else "This build has coped so far"
+        verdict = (
+            "The job fails as it stands, and passes with the interface pinned"
+            if failed
+            else "This build has coped so far"
+        )
         yield Finding(
             cause="wrong-interface",
             severity="fail" if failed else "warn",
@@ -94,32 +100,29 @@ def right_interface(
         )
 
 
-def every_slot(cluster: Cluster) -> dict[str, int]:
-    """All slots, and at least two, since one rank alone proves nothing."""
-    return {host: max(cluster.slots(host), 2 if len(cluster.hosts) == 1 else 1) for host in cluster.hosts}
-
-
-def check(cluster: Cluster) -> Outcome:
-    build, slots = cluster.build, every_slot(cluster)
-    job = launch(cluster, "world", slots=slots, quiet=10)
-    findings = list(one_world(of_kind("rank", job.records), slots, build.library))
+def check(validation: Validation[MpiRunner]) -> Outcome:
+    runner, cluster = validation.runner, validation.runner.cluster
+    job = JobSpec("world", per="slot", starting=10)
+    result = runner.run(job, validation.cancel)
+    build, slots, done = cluster.build, Counter(rank.host for rank in result.ranks), result.ending == "done"
+    members = MEMBER.of(result.records)
+    findings = list(one_world(members, slots, build.library))
     if len(slots) > 1 and not findings:
         interfaces = {host: facts["interfaces"] for host, facts in cluster.facts.items()}
         right = {host: cluster.interface(host)["name"] for host in slots}
         pins = {host: build.pinned_interface(host) for host in slots}
-        pinned = {host: pinned_to(name) for host, name in right.items()}
+        pinned, again = {host: pinned_to(name) for host, name in right.items()}, JobSpec("world", starting=6)
         # An extra interface is often harmless, so it is blamed only if pinning the right one cures the job.
-        if job.finished or (
-            exposed(interfaces, right, pins) and launch(cluster, "world", quiet=6, environments=pinned).finished
-        ):
-            failed = None if job.finished else job
-            findings += right_interface(interfaces, right, pins, pin_variable(build.transport), failed)
+        if done or (exposed(interfaces, right, pins) and runner.run(again, validation.cancel, pinned).ending == "done"):
+            findings += right_interface(
+                interfaces, right, pins, pin_variable(build.transport), None if done else result
+            )
     if not any(finding.severity == "fail" for finding in findings):
-        findings += ran_to_the_end(job)
+        findings += findings_of(job, result)
     cpus = {host: facts["cpus"] for host, facts in cluster.facts.items()}
     findings += a_cpu_for_each_rank({host: cluster.slots(host) for host in slots}, cpus)
-    placed = Counter(rank["host"] for rank in of_kind("rank", job.records))
-    return Outcome(job.summary, findings, {"ranks": job.size, "placement": dict(placed)})
+    placed = Counter(member["host"] for member in members)
+    return Outcome(result.summary, findings, {"ranks": len(result.ranks), "placement": dict(placed)})
 
 
 CHECK = Check("mpi.world", "Starting MPI on every slot", check, deadline=300, needs=("mpi.launch",))

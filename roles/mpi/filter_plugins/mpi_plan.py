@@ -60,7 +60,7 @@ def plan(
     for tag, check in checks.items():
         if whole_run or tag in (*tags, "always"):
             problems += [f"{host}: {problem}" for host in inside for problem in check(host, cluster, settings)]
-    edited = inside | {host: others[host] for host in cluster["peers"]}
+    edited = inside | {host: others[host] for host in members_outside if peers}
     return {**cluster, "problems": [*problems, *_marker_problems(edited)]}
 
 
@@ -211,7 +211,7 @@ def _teardown_problems(inside: Facts, outside: Facts, settings: Facts) -> Iterat
     yield from _prefix_holds_data(inside.values(), settings)
     yield from _marker_problems(inside)
     export_goes = any(survey["has_exports"] for survey in inside.values())
-    for host, survey in (inside | (outside if export_goes else {})).items():
+    for host, survey in {**inside, **(outside if export_goes else {})}.items():
         going = {
             "mpi": host in inside and (survey["prefix_is_ours"] or survey["has_settings"]),
             "account": host in inside and (survey["user"] or {}).get("comment") == settings["account_comment"],

@@ -34,7 +34,6 @@ def test_an_ended_demo_takes_its_hosts_and_ansible_with_it(tmp_path, monkeypatch
     wait_until(lambda: not is_running() and not processes_with(str(tmp_path)), seconds=30)
 
 
-@pytest.mark.core
 def test_demo(tmp_path):
     """It also clears what the killed one left."""
     need_lab()

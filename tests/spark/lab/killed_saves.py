@@ -12,8 +12,8 @@ from pathlib import Path
 
 sys.path.insert(0, sys.argv[1])
 
-import programs.training.loop
-from programs import MARKER
+import programs.training.loop  # noqa: F401 (loads TensorFlow once)
+from programs.records import MARKER, Kind
 from programs.training import main
 from programs.training.resume import Saver
 
@@ -47,7 +47,7 @@ def trace_the_save(kill_at):
         if event == "line":
             lines.append(frame.f_code.co_name)
             if len(lines) == kill_at:
-                programs.emit("killed", inside=lines[-1])
+                Kind("killed").emit({"inside": lines[-1]})
                 os.kill(os.getpid(), signal.SIGKILL)
         return trace
 
@@ -56,7 +56,7 @@ def trace_the_save(kill_at):
         save(self, state)
         sys.settrace(None)
         if state.step == KILLED_SAVE:
-            programs.emit("lines", functions=lines)
+            Kind("lines").emit({"functions": lines})
 
     Saver.save = traced_save
 

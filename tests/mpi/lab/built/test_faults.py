@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from clusterproof.lab.layout import STATE
+from tests.jobs.crashes import assert_same_causes
 from tests.mpi.lab.hosts import NODES, inject_and_score, on, succeeds, works_on
 from tests.support import COMMAND, clusterproof, named, report_of, statuses, wait_until
 
@@ -128,3 +130,14 @@ def test_a_stopped_host(scorecard):
     succeeds("lab", "start", "node3")
     scorecard.record("ssh-not-unattended", report, hosts=["node3"], form="powered-off")
     assert (report["verdict"], statuses(report)["mpi.launch"]) == ("fail", "skip")
+
+
+@pytest.mark.core
+def test_a_crash_gets_the_cause_that_it_gets_on_every_target():
+    flags = ["--lab", "--quick", "--script", "/var/nfs/crash.py"]
+    assert_same_causes(lambda: report_of("validate", *flags), STATE / "share/crash.py")
+
+
+def test_up_validates_with_the_variables_that_it_built_with():
+    report = report_of("up", "--lab", "--quick", "--limit", "node2", "-e", "mpi_gpus=1")
+    assert (report["verdict"], report["not_checked"][-1]["what"]) == ("inconclusive", "GPUs")

@@ -1,11 +1,18 @@
-"""The pass criteria of the training program, the same on every target."""
+"""Data-parallel training on all workers, and its pass criteria."""
 
 import math
+import secrets
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
-from clusterproof.bundle import Record, of_kind
-from clusterproof.engine import Outcome
+from clusterproof.engine import Failed, NotChecked, Outcome
+from clusterproof.errors import CouldNotCheck
+from clusterproof.jobs import JobResult, JobSpec, Runner
+from clusterproof.jobs.validation import SharedCheck, Validation
+from clusterproof.programs.records import TRAINING, Record, Training
+from clusterproof.programs.storage_probe import scratch_name
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 from clusterproof.rules import rule, unknown
@@ -13,6 +20,8 @@ from clusterproof.rules import rule, unknown
 MINIMUM_ACCURACY = 0.90
 # Summing in another order moves a float32 loss by about 1e-6; a shard left out moves it by about 1e-2.
 LOSS_TOLERANCE = 1e-3
+FIRST_RUN_STEPS = 150
+SECONDS = 1800
 
 _METRICS = (
     *("accuracy", "sample_accuracy", "steps", "first_step", "batch", "steps_per_second"),
@@ -20,10 +29,77 @@ _METRICS = (
 )
 
 
-def judge(emitted: list[Record], size: int, gpu: bool | Collection[str] = False) -> Outcome:
-    """Judge a run of `size` workers. `gpu` says that all must have used a GPU, or names the hosts that must."""
-    workers = sorted(of_kind("training", emitted), key=lambda worker: worker["rank"])
-    findings = [*trained_together(workers, size), *used_the_gpu(workers, gpu)]
+def check(validation: Validation[Runner]) -> Outcome:
+    if lacking := validation.hosts_without_tensorflow():
+        reason = f"there is no TensorFlow on {listing(lacking)}"
+        if validation.training_was_asked_for or validation.must_use_gpus():
+            hint = "Install it, or name another Python with --python; on Databricks, use an ML runtime."
+            raise CouldNotCheck(f"{reason}.", hint)
+        raise NotChecked(reason, lacking)
+    if validation.scratch_checkpoints and validation.options.checkpoint_dir:
+        before, result = _stop_and_resume(validation)
+    else:
+        before, result = [], validation.run(_job(validation, validation.options.checkpoint_dir))
+    outcome = judge(result.records, len(result.ranks), {rank.host: rank.gpus for rank in result.ranks})
+    if before:
+        outcome.findings += resumed(before, TRAINING.of(result.records))
+    _note_what_sat_out(validation, result)
+    return outcome
+
+
+def _job(validation: Validation[Runner], folder: str | None, *more: str) -> JobSpec:
+    options = replace(validation.options, checkpoint_dir=folder)
+    # Importing TensorFlow, reading the user's data and compiling a new GPU's kernels each take longer than any step.
+    quiet = 300 if validation.must_use_gpus() or folder else 60
+    return JobSpec(
+        "training",
+        [*options.training_arguments(), *more],
+        paths=[path for path in (options.data, folder) if path],
+        per="gpu",
+        size=options.workers,
+        team=True,
+        starting=900 if options.data else max(quiet, 180),
+        quiet=quiet,
+        longest=SECONDS,
+    )
+
+
+def _stop_and_resume(validation: Validation[Runner]) -> tuple[list[Training], JobResult]:
+    """Train in two runs, in a folder of this validation's own, so that nothing of the user's is ever pruned."""
+    location, token = validation.options.checkpoint_dir or "", secrets.token_hex(4)
+    folder = f"{location.rstrip('/')}/{scratch_name(token)}"
+    try:
+        first = validation.run(_job(validation, folder, f"--steps={FIRST_RUN_STEPS}"))
+        before = _by_rank(first.records)
+        if findings := list(trained_together(before, len(first.ranks), finished=False)):
+            raise Failed("the run before the checkpoint went wrong", findings)
+        return before, validation.run(_job(validation, folder))
+    finally:
+        clearing = JobSpec("storage_probe", ["clear", f"--dir={location}", f"--token={token}"], paths=[location])
+        if not validation.cancel.is_set():
+            with suppress(CouldNotCheck):  # a folder that stays is harmless, and must not hide how training went
+                validation.runner.run(clearing, validation.cancel)
+
+
+def _note_what_sat_out(validation: Validation[Runner], result: JobResult) -> None:
+    on_gpus = Counter(one["host"] for one in TRAINING.of(result.records) if one["device"] == "GPU")
+    validation.gpu_computed = bool(on_gpus)
+    workers = validation.runner.workers()
+    if idle := sorted({worker.host for worker in workers} - set(result.hosts)):
+        validation.leave_out(counted(len(idle), "host"), "training had no worker there", idle)
+    unused = Counter({worker.host: worker.gpus for worker in workers}) - on_gpus
+    if on_gpus and unused:
+        validation.leave_out(counted(unused.total(), "GPU"), "training had no worker on them", sorted(unused))
+
+
+def _by_rank(emitted: list[Record]) -> list[Training]:
+    return sorted(TRAINING.of(emitted), key=lambda worker: worker["rank"])
+
+
+def judge(emitted: list[Record], size: int, gpus: Mapping[str, int]) -> Outcome:
+    """Judge a run of `size` workers. `gpus` says how many a worker on each host must see."""
+    workers = _by_rank(emitted)
+    findings = [*trained_together(workers, size), *used_the_gpu(workers, gpus)]
     if not workers:
         return Outcome("no worker finished", findings)
     chief, hosts = workers[0], _hosts(workers)
@@ -35,7 +111,7 @@ def judge(emitted: list[Record], size: int, gpu: bool | Collection[str] = False)
         summary += f", {chief['sample_accuracy']:.1%} on the bundled digits"
     if chief.get("first_step"):
         summary += f", resumed at step {chief['first_step']}"
-    metrics = {key: chief[key] for key in _METRICS if key in chief}
+    metrics = {key: value for key, value in chief.items() if key in _METRICS}
     if "step_spread" in chief:
         metrics["spread"] = round(chief["step_spread"], 3)
     metrics |= {
@@ -48,7 +124,7 @@ def judge(emitted: list[Record], size: int, gpu: bool | Collection[str] = False)
 
 
 @rule("unknown", "workers-never-meet")
-def trained_together(workers: list[Record], size: int, finished: bool = True) -> Iterator[Finding]:
+def trained_together(workers: list[Training], size: int, finished: bool = True) -> Iterator[Finding]:
     """The criteria rest on each other, so only the first that fails is reported. Accuracy is due once `finished`."""
     if strays := [worker for worker in workers if worker["size"] != size]:
         yield Finding(
@@ -88,7 +164,7 @@ def trained_together(workers: list[Record], size: int, finished: bool = True) ->
 
 
 @rule("unknown")
-def resumed(before: list[Record], after: list[Record]) -> Iterator[Finding]:
+def resumed(before: list[Training], after: list[Training]) -> Iterator[Finding]:
     """Every worker of the second run must start from the step and the weights at which the first one stopped."""
     step, weights = before[0]["first_step"] + before[0]["steps"], before[0]["weights_sha256"]
     if odd := [worker for worker in after if (worker["first_step"], worker["start_sha256"]) != (step, weights)]:
@@ -97,8 +173,17 @@ def resumed(before: list[Record], after: list[Record]) -> Iterator[Finding]:
 
 
 @rule("tensorflow-sees-no-gpu")
-def used_the_gpu(workers: list[Record], gpu: bool | Collection[str]) -> Iterator[Finding]:
-    asked = [worker for worker in workers if (gpu if isinstance(gpu, bool) else worker["host"] in gpu)]
+def used_the_gpu(workers: list[Training], gpus: Mapping[str, int]) -> Iterator[Finding]:
+    asked = [worker for worker in workers if gpus.get(worker["host"])]
+    if short := [worker for worker in asked if worker["device"] == "GPU" and worker["gpus"] < gpus[worker["host"]]]:
+        host = short[0]["host"]
+        yield Finding(
+            cause="tensorflow-sees-no-gpu",
+            hosts=_hosts(short),
+            found=f"TensorFlow sees {counted(short[0]['gpus'], 'GPU')} on {host}",
+            expected=f"the {gpus[host]} that were asked for",
+            fix="Compare `nvidia-smi -L` there, and see that CUDA_VISIBLE_DEVICES hides none.",
+        )
     if hosts := _hosts([worker for worker in asked if worker["device"] != "GPU"]):
         yield Finding(
             cause="tensorflow-sees-no-gpu",
@@ -110,9 +195,9 @@ def used_the_gpu(workers: list[Record], gpu: bool | Collection[str]) -> Iterator
         )
 
 
-def _learned(chief: Record, hosts: list[str]) -> Iterator[Finding]:
+def _learned(chief: Training, hosts: list[str]) -> Iterator[Finding]:
     """The bar is set for the bundled digits. A team that was given other data trains on both, and must learn both."""
-    on_digits = chief["sample_accuracy" if "sample_accuracy" in chief else "accuracy"]
+    on_digits = chief.get("sample_accuracy", chief["accuracy"])
     if not on_digits >= MINIMUM_ACCURACY:
         yield unknown(f"held-out accuracy is {on_digits:.1%}", f"at least {MINIMUM_ACCURACY:.0%}", hosts)
     elif "guessing" in chief and not chief["accuracy"] >= (bar := min((1 + chief["guessing"]) / 2, MINIMUM_ACCURACY)):
@@ -123,7 +208,7 @@ def _learned(chief: Record, hosts: list[str]) -> Iterator[Finding]:
         )
 
 
-def _first_drift(chief: Record) -> str:
+def _first_drift(chief: Training) -> str:
     if not chief["reference_losses"]:
         return "no one-process run was made to compare the losses with"
     for step, (ours, alone) in enumerate(zip(chief["losses"], chief["reference_losses"], strict=False), 1):
@@ -132,5 +217,21 @@ def _first_drift(chief: Record) -> str:
     return ""
 
 
-def _hosts(workers: list[Record]) -> list[str]:
+def _hosts(workers: list[Training]) -> list[str]:
     return list(dict.fromkeys(worker["host"] for worker in workers))
+
+
+def _gpus_are_unproven(validation: Validation[Runner]) -> bool:
+    return validation.must_use_gpus() and not validation.gpu_computed
+
+
+CHECK = SharedCheck(
+    "training",
+    "Training on every worker",
+    check,
+    deadline=2 * SECONDS,
+    position=40,
+    unless=("checkpoints", "data"),
+    quick=_gpus_are_unproven,
+    prefixed=False,
+)

@@ -24,14 +24,16 @@ with tempfile.TemporaryDirectory(prefix="clusterproof-") as folder:
     try:
         from programs.spark import drive
 
-        drive(sys.argv[1:], BUNDLE)
+        drive({arguments}, BUNDLE)
     finally:
         sys.path.remove(archive)
 '''
 
 
-def job_script() -> str:
-    return _SCRIPT.format(encoded=base64.encodebytes(bundle(with_data=True)).decode().strip())
+def job_script(arguments: list[str] | None = None) -> str:
+    """With `arguments`, the script has those in place of its command line's."""
+    encoded = base64.encodebytes(bundle("training")).decode().strip()
+    return _SCRIPT.format(encoded=encoded, arguments=repr(arguments) if arguments else "sys.argv[1:]")
 
 
 def job_parameters(data: str | None, checkpoint_dir: str | None, workers: int, gpus: int) -> list[str]:

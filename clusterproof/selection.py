@@ -1,16 +1,15 @@
 """From the TARGET flags to a target. Each kind's modules load only when it is chosen."""
 
 import shlex
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clusterproof.data.locations import refuse_credentials
-from clusterproof.engine import Target
 from clusterproof.errors import BadInput, require_extra
-from clusterproof.options import Options
-
-_SHORT_FLAGS = {"inventory": "-i", "machinefile": "-f"}
+from clusterproof.jobs import Runner
+from clusterproof.jobs.validation import Validation
+from clusterproof.options import Options, flag
 
 
 @dataclass(frozen=True)
@@ -20,16 +19,16 @@ class Selection:
 
     def command(self, options: Options) -> str:
         """The command that validates the same thing again."""
-        words = ["clusterproof", "validate", _flag(self.kind)] + ([] if self.value is True else [str(self.value)])
-        for option in fields(options):
-            value = getattr(options, option.name)
-            if value != option.default:
-                words += [_flag(option.name)] + ([] if value is True else [str(value)])
+        words = ["clusterproof", "validate", flag(self.kind)] + ([] if self.value is True else [str(self.value)])
+        for name, given in options.given().items():
+            for value in given if name == "extra_vars" else [given]:
+                words += [flag(name)] + ([] if value is True else [str(value)])
         return shlex.join(words)
 
     def inputs(self, options: Options) -> list[str | Path | None]:
         """The files and folders on this machine that may describe the target or the work."""
         found: list[str | Path | None] = [options.ssh_config, options.script, options.data]
+        found += [variable[1:] for variable in options.extra_vars if variable.startswith("@")]
         if self.kind == "stack":
             from clusterproof.stacks.config.stackfile import stack_inputs
 
@@ -50,7 +49,7 @@ class Selection:
             return [*found, *files_of(Path(self.value)), Path.home() / ".ssh"]
         return found
 
-    def open(self, options: Options) -> Target:
+    def open(self, options: Options) -> Validation[Runner]:
         for location in filter(None, [options.data, options.checkpoint_dir]):
             refuse_credentials(location)
         if self.kind == "stack":
@@ -71,7 +70,7 @@ class Selection:
         return open_cluster(self.kind, self.value, options)
 
 
-def open_stack(outputs: dict[str, Any], options: Options) -> Target:
+def open_stack(outputs: dict[str, Any], options: Options) -> Validation[Runner]:
     if outputs["target"] == "databricks":
         from clusterproof.spark import target as spark
 
@@ -87,11 +86,7 @@ def select(**flags: Any) -> Selection:
     given = [Selection(kind, value) for kind, value in flags.items() if value not in (None, False)]
     if len(given) != 1:
         problem = (
-            f"{' and '.join(_flag(one.kind) for one in given)} name several targets" if given else "no target given"
+            f"{' and '.join(flag(one.kind) for one in given)} name several targets" if given else "no target given"
         )
-        raise BadInput(problem, f"Give exactly one of: {', '.join(map(_flag, flags))}.")
+        raise BadInput(problem, f"Give exactly one of: {', '.join(map(flag, flags))}.")
     return given[0]
-
-
-def _flag(name: str) -> str:
-    return _SHORT_FLAGS.get(name, "--" + name.replace("_", "-"))

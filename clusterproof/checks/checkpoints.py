@@ -1,29 +1,33 @@
-"""Rules about what the executors saw of the checkpoint directory and the data."""
+"""The checkpoint directory: which file operations it supports, and whether all workers see the same one."""
 
+import secrets
 from collections import Counter
 from collections.abc import Iterator
 
-from clusterproof.bundle import Record
 from clusterproof.data.access import refused
+from clusterproof.engine import Outcome
+from clusterproof.jobs import JobSpec, Runner
+from clusterproof.jobs.endings import hosts_of
+from clusterproof.jobs.validation import SharedCheck, Validation
+from clusterproof.programs.records import OPERATIONS, REFUSAL, VIEW, Operations, Refusal, StorageError, View
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 from clusterproof.rules import rule
-from clusterproof.spark.rules import hosts_of
 
 _NEEDED = ("write", "read", "list", "delete")
 
 
-def failures(probes: list[Record], *operations: str) -> list[Record]:
+def failures(probes: list[Operations], *operations: str) -> list[Refusal]:
     return [
-        {"host": probe["host"], "operation": name, **probe["results"][name]}
+        Refusal(host=probe["host"], operation=name, error=error)
         for probe in probes
         for name in operations
-        if probe["results"].get(name, {}).get("failures")
+        if name in probe["results"] and (error := probe["results"][name]["error"])
     ]
 
 
 @rule("checkpoint-rename-fails", "fuse-no-append-or-seek", "adls-403", "unknown")
-def supports_checkpoints(location: str, probes: list[Record]) -> Iterator[Finding]:
+def supports_checkpoints(location: str, probes: list[Operations]) -> Iterator[Finding]:
     """clusterproof's checkpoints need only whole-file operations. The others are warnings for the user's own code."""
     renames, needed = failures(probes, "rename", "replace"), failures(probes, *_NEEDED)
     # A mount renames by copying and deleting, so a refused delete and a failed rename are one fault.
@@ -33,12 +37,13 @@ def supports_checkpoints(location: str, probes: list[Record]) -> Iterator[Findin
         return
     if renames:
         first = renames[0]
+        tried = next(one for probe in probes if (one := probe["results"][first["operation"]])["error"])
         how = "a rename" if first["operation"] == "rename" else "a rename over an existing file"
         yield Finding(
             cause="checkpoint-rename-fails",
             severity="warn",
             hosts=hosts_of(renames),
-            found=f"in {location}, {how} failed {first['failures']} of {first['tries']} times with {_errno(first)}"
+            found=f"in {location}, {how} failed {tried['failures']} of {tried['tries']} times with {_errno(first)}"
             f"{', and deleting fails too' if no_delete else ''}. clusterproof's checkpoints never rename; "
             "TensorFlow's do, and die here, as in `graph.pbtxt.tmp...; Input/output error`",
             expected="a working rename, for tf.train.Checkpoint, SavedModel, Keras callbacks and Estimator",
@@ -56,12 +61,13 @@ def supports_checkpoints(location: str, probes: list[Record]) -> Iterator[Findin
             hosts=hosts_of(edits),
             found=f"in {location}, {listing(list(names))}. clusterproof's checkpoints use neither",
             expected="append and seek, for .keras and .h5 files, TensorBoard and logs",
-            fix="In your own code, write those to the local disk (/local_disk0), and copy each file when it is closed.",
+            fix="In your own code, write those to the local disk (on Databricks, /local_disk0), and copy each file "
+            "when it is closed.",
         )
 
 
 @rule("checkpoint-dir-not-shared")
-def shared(location: str, views: list[Record]) -> Iterator[Finding]:
+def shared(location: str, views: list[View]) -> Iterator[Finding]:
     if any(len(view["sees"]) < len(views) for view in views):
         usual, count = Counter(tuple(view["sees"]) for view in views).most_common(1)[0]
         odd = [view for view in views if tuple(view["sees"]) != usual or count * 2 <= len(views)] or views
@@ -69,9 +75,9 @@ def shared(location: str, views: list[Record]) -> Iterator[Finding]:
         yield Finding(
             cause="checkpoint-dir-not-shared",
             hosts=hosts_of(odd),
-            found=f"{location} is not the same directory on all {len(views)} executors",
-            expected="every executor reads what the others wrote there, so that training can resume anywhere",
-            fix="Use a volume, s3:// or abfss://, or mount one share at that path on every executor.",
+            found=f"{location} is not the same directory on all {len(views)} workers",
+            expected="every worker reads what the others wrote there, so that training can resume anywhere",
+            fix="Use a volume, s3:// or abfss://, or mount one share at that path on every worker.",
             evidence=[
                 f"{view['host']} sees the files of {listing([names[rank] for rank in view['sees']]) or 'nobody'}"
                 for view in views[:12]
@@ -79,19 +85,30 @@ def shared(location: str, views: list[Record]) -> Iterator[Finding]:
         )
 
 
-@rule("path-form-or-access-mode")
-def same_data(location: str, listings: list[Record]) -> Iterator[Finding]:
-    fullest = max(listings, key=lambda seen: (seen["files"], seen["bytes"]))
-    if odd := [seen for seen in listings if seen["digest"] != fullest["digest"]]:
-        sizes = [f"{counted(s['files'], 'file')} of {s['bytes']:,} bytes on {s['host']}" for s in (odd[0], fullest)]
-        yield Finding(
-            cause="path-form-or-access-mode",
-            hosts=hosts_of(odd),
-            found=f"{location} holds {sizes[0]}, and {sizes[1]}",
-            expected="the same files on every executor",
-            fix="The path is local to each machine, or a mount is missing. Use a volume, s3:// or abfss://.",
-        )
-
-
-def _errno(failure: Record) -> str:
+def _errno(failure: Refusal) -> str:
     return str(failure["error"]["errno"] or "a wrong result")
+
+
+def _word(error: StorageError | None) -> str:
+    return str(error.get("code") or error["errno"] or error["type"]) if error else "ok"
+
+
+def check(validation: Validation[Runner]) -> Outcome:
+    location, seconds = validation.options.checkpoint_dir or "", 5 * validation.options.patience
+    arguments = ["try", f"--dir={location}", f"--token={secrets.token_hex(4)}", f"--seconds={seconds}"]
+    job = JobSpec("storage_probe", arguments, f"the probe of {location}", paths=[location], team=True, starting=90)
+    emitted = validation.run(job).records
+    if findings := refused(location, REFUSAL.of(emitted)):
+        return Outcome("cannot be used", findings)
+    probes = OPERATIONS.of(emitted)
+    findings = list(supports_checkpoints(location, probes))
+    if all(finding.severity == "warn" for finding in findings):
+        findings += shared(location, VIEW.of(emitted))
+    tried = list(dict.fromkeys(name for probe in probes for name in probe["results"]))
+    lacking = [name for name in tried if failures(probes, name)]
+    summary = f"{len(tried) - len(lacking)} of {counted(len(tried), 'operation')} work on {listing(hosts_of(probes))}"
+    table = {probe["host"]: {name: _word(one["error"]) for name, one in probe["results"].items()} for probe in probes}
+    return Outcome(summary + (f"; {listing(lacking, 10)} failed" if lacking else ""), findings, {"operations": table})
+
+
+CHECK = SharedCheck("checkpoints", "Trying the checkpoint directory", check, position=10, option="checkpoint_dir")

@@ -1,0 +1,119 @@
+"""The commands `validate` and `explain` as functions. They print nothing, and return the report."""
+
+import os
+import time
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from clusterproof.engine import prove
+from clusterproof.errors import BadInput, suggest
+from clusterproof.explain import explain_file, explain_text
+from clusterproof.options import Options, flag
+from clusterproof.report.baseline import compare, read_report
+from clusterproof.report.files import ReportFiles
+from clusterproof.report.model import Report
+from clusterproof.report.terminal import Terminal
+from clusterproof.selection import Selection, select
+
+File = str | os.PathLike[str]
+
+
+def validate(
+    *,
+    local: bool = False,
+    lab: bool = False,
+    inventory: File | None = None,
+    machinefile: File | None = None,
+    stack: str | None = None,
+    kubeconfig: File | None = None,
+    databricks: str | None = None,
+    spark: str | None = None,
+    only: str | Collection[str] = (),
+    baseline: File | None = None,
+    fix: bool = False,
+    fix_as: str | None = None,
+    yes: bool = False,
+    json: File | None = None,
+    junit: File | None = None,
+    html: File | None = None,
+    **options: Any,
+) -> Report:
+    """Prove one target. The keywords are the flags of `clusterproof validate`, such as `quick=True` or `gpus=8`.
+
+    A cluster that fails gives a report whose verdict is "fail". Input that the command would refuse raises BadInput,
+    and a missing tool CouldNotCheck.
+    """
+    files = {"inventory": inventory, "machinefile": machinefile, "kubeconfig": kubeconfig}
+    paths = {kind: None if path is None else Path(path) for kind, path in files.items()}
+    selection = select(local=local, lab=lab, **paths, stack=stack, databricks=databricks, spark=spark)
+    known = [option.name for option in fields(Options)]
+    for name in options.keys() - set(known):
+        raise BadInput(f"validate has no option {name}", suggest(name, known))
+    if fix and not yes:
+        raise BadInput("fix=True changes the hosts, and there is nobody to ask", "Pass yes=True as well.")
+    settings = Options(**{name: _plain(value) for name, value in options.items()})
+    documents = ReportFiles(_plain(json), _plain(junit), _plain(html), [*selection.inputs(settings), _plain(baseline)])
+    report = run_validation(
+        selection,
+        settings,
+        Terminal(quiet=True),
+        only=[only] if isinstance(only, str) else only,
+        baseline=None if baseline is None else Path(baseline),
+        confirm_fix=(lambda _: True) if fix else None,
+        fix_as=fix_as,
+    )
+    documents.write(report)
+    return report
+
+
+def explain_log(log: File | None = None, *, text: str | None = None) -> Report:
+    """The likely causes of a failure, likeliest first, from the log in the file `log` or from its `text`."""
+    if (log is None) == (text is None):
+        raise BadInput("explain_log needs either a file or text=")
+    clock = time.monotonic()
+    findings = explain_text(text or "") if log is None else explain_file(os.fspath(log))
+    return Report(
+        verdict="inconclusive" if findings[0].cause == "unknown" else "fail",
+        target={"kind": "log", "source": _plain(log) or "text"},
+        seconds=round(time.monotonic() - clock, 2),
+        findings=findings,
+    )
+
+
+def run_validation(
+    selection: Selection,
+    options: Options,
+    terminal: Terminal,
+    *,
+    only: Collection[str] = (),
+    baseline: Path | None = None,
+    confirm_fix: Callable[[str], bool] | None = None,
+    fix_as: str | None = None,
+) -> Report:
+    """Validate, showing progress on `terminal`. With `confirm_fix`, repair what it allows and validate again."""
+    if confirm_fix and selection.kind not in ("lab", "inventory", "machinefile"):
+        raise BadInput("--fix repairs hosts over SSH, so it needs --lab, -i or -f", "Follow each finding's Fix line.")
+    earlier = read_report(baseline) if baseline else None
+    how: dict[str, Any] = {"quick": options.quick, "strict": options.strict, "patience": options.patience}
+    how |= {"only": only, "command": selection.command(options)}
+    target = selection.open(options)
+    warnings = [f"{flag(name)} means nothing to this target, and is ignored" for name in options.unread(target.reads)]
+    for warning in warnings:
+        terminal.say(f"warning: {warning}", "yellow")
+    report = prove(target, terminal, **how)
+    if confirm_fix:
+        from clusterproof.mpi.fix import repair
+
+        if repair(target, terminal, confirm_fix, fix_as):
+            report = prove(selection.open(options), terminal, **how)
+    report.warnings = warnings
+    if earlier:
+        report = compare(report, earlier)
+        terminal.finished(report.checks[-1])
+    return report
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

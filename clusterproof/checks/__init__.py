@@ -1,0 +1,50 @@
+"""The checks that run on every target. Each module here holds one, as CHECK, with the rules that judge it."""
+
+import importlib
+import pkgutil
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from clusterproof.engine import Check, Outcome, Skip
+from clusterproof.jobs import Runner
+from clusterproof.jobs.validation import SharedCheck, Validation
+from clusterproof.options import Options, flag
+
+
+def shared_checks(
+    prefix: str,
+    options: Options,
+    *,
+    needs: str,
+    unless: tuple[str, ...] = (),
+    overhead: float = 0,
+    always_listed: Collection[str] = (),
+) -> list[Check[Any]]:
+    """The shared checks for one target, to follow its preflight, whose last step is `needs`.
+
+    `overhead` is how long its platform may take to start a check's jobs. A check that is `always_listed` shows as
+    skipped when its option is not given.
+    """
+    modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    every: list[SharedCheck] = sorted((module.CHECK for module in modules), key=lambda check: check.position)
+    asked = [check for check in every if not check.option or getattr(options, check.option)]
+    ids = {check.name: f"{prefix}.{check.name}" if check.prefixed else check.name for check in every}
+    return [
+        Check(
+            ids[check.name],
+            check.title,
+            check.run if check in asked else partial(_not_asked_for, check),
+            check.deadline + overhead,
+            needs=(needs,),
+            unless=(*unless, *(ids[other.name] for other in asked if other.name in check.unless)),
+            quick=check.quick,
+            applies=partial(lambda applies, _: applies, check in asked),
+        )
+        for check in every
+        if check in asked or check.name in always_listed
+    ]
+
+
+def _not_asked_for(check: SharedCheck, _: Validation[Runner]) -> Outcome:
+    raise Skip(f"no {flag(check.option)} was given")

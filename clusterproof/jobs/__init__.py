@@ -1,0 +1,94 @@
+"""Running a program on a cluster's workers. Platforms differ in how it gets there, which no check knows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from threading import Event
+from typing import Literal, Protocol
+
+from clusterproof.programs.records import FINISHED, RAISED, Record
+from clusterproof.report.model import Finding, Gap
+from clusterproof.report.text import counted
+
+Ending = Literal["done", "failed", "hung", "not started"]
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A host, node or executor, as it was measured or declared."""
+
+    host: str
+    slots: int = 1
+    gpus: int = 0
+    has_tensorflow: bool = True
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    program: str  # a module of programs/
+    arguments: Sequence[str] = ()
+    what: str = ""  # how a finding calls the job; by default, after its program
+    files: Mapping[str, bytes] = field(default_factory=dict)  # shipped with the programs, by name
+    paths: Sequence[str] = ()  # the user's files and folders that it opens on the workers
+    per: Literal["host", "gpu", "slot"] = "host"  # a rank for each; by the GPU or the slot, ranks get the GPUs
+    size: int | None = None  # exactly this many ranks instead
+    team: bool = False  # whether its ranks talk to each other
+    # Seconds, before --patience: of silence at first, of silence once it reports steps, and in all.
+    starting: float = 60
+    quiet: float = 60
+    longest: float = 600
+
+    @property
+    def name(self) -> str:
+        return self.what or self.program
+
+
+@dataclass(frozen=True)
+class Rank:
+    host: str
+    code: int | None = None  # None: it was stopped, or the launcher does not say
+    output: str = ""
+    gpus: int = 0  # how many it must see, since they were asked for or assigned
+
+
+@dataclass
+class JobResult:
+    ending: Ending
+    ranks: list[Rank]
+    records: list[Record] = field(default_factory=list)
+    output: str = ""  # the launcher's or the driver's own; under mpiexec, all the ranks' too
+    reason: str = ""  # how the platform says that it ended, such as "ended with exit code 1"
+    places: list[str] = field(default_factory=list)  # where its ranks stood when it hung
+    findings: list[Finding] = field(default_factory=list)  # what only the platform knows, such as a taint
+    gaps: list[Gap] = field(default_factory=list)  # how it fell short of the placement that was asked for
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(rank.host for rank in self.ranks))
+
+    @property
+    def summary(self) -> str:
+        return f"{counted(len(self.ranks), 'rank')} on {counted(len(self.hosts), 'host')}"
+
+
+class Runner(Protocol):
+    def workers(self) -> Sequence[Worker]:
+        """Those that the preflight has found so far."""
+
+    def run(self, job: JobSpec, cancel: Event) -> JobResult:
+        """Run the job and leave nothing of it. Once `cancel` is set, end it and raise Cancelled."""
+
+    def close(self) -> None:
+        """End and remove everything, even while `run` is under way in another thread."""
+
+
+def ending_of(ranks: Sequence[Rank], records: list[Record], *, hung: bool) -> Ending:
+    """An exit code of 0 proves nothing: a job is done when every rank has said that it reached its end."""
+    if ranks and len(FINISHED.of(records)) >= len(ranks):
+        return "done"
+    return "hung" if hung and not RAISED.of(records) else "failed"
+
+
+def reason_of(ranks: Sequence[Rank], *, hung: bool) -> str:
+    """JobResult.reason, where each rank has an exit code of its own."""
+    codes = [rank.code for rank in ranks if rank.code]
+    return f"ended with exit code {max(codes, key=abs)}" if codes else "hung" if hung else ""

@@ -1,0 +1,200 @@
+"""From the way a job ended to findings, the same on every runner."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from clusterproof.explain import suspects
+from clusterproof.jobs import JobResult, JobSpec
+from clusterproof.programs.records import FINISHED, MISMATCH, PROGRESS, RAISED, UNREACHABLE, Raised, Record
+from clusterproof.programs.script import EXITED
+from clusterproof.report.model import Finding
+from clusterproof.report.text import counted, listing
+from clusterproof.rules import excerpt, rule, unknown
+
+# What a rank dies of when a peer has died first.
+_ECHO = re.compile(
+    r"(?i)(Unavailable|Aborted|Cancelled)Error|coordination service|mpi4py\.MPI\.Exception|rank 0 has left"
+)
+_TOO_BIG = re.compile(r"(?i)MPI_ERR_COUNT|mismatch(ed)? .*size|sizes do not match")
+
+
+def findings_of(job: JobSpec, result: JobResult) -> list[Finding]:
+    """All that is wrong with a job. Any ending but `done` gives a failure."""
+    wrong_data = list(data_arrived_whole(result.records))
+    if result.ending == "done":
+        return [*wrong_data, *result.findings, *ended_tidily(job, result)]
+    for explanation in (lambda *_: result.findings, ranks_met, known_cause, script_is_sound, ran_to_the_end):
+        if found := [finding.model_copy(update={"severity": "fail"}) for finding in explanation(job, result)]:
+            break
+    return [*wrong_data, *found]
+
+
+def hosts_of(records: Iterable[Record]) -> list[str]:
+    return sorted({record["host"] for record in records})
+
+
+def known_cause(job: JobSpec, result: JobResult) -> Iterator[Finding]:
+    """The cause, of the whole catalogue, that has left its own mark in the first exception, or else in the output."""
+    raised, guilty = RAISED.of(result.records), _guilty(job, result)
+    # An error of MPI's own may be the cause and not an echo, so every exception gets its turn.
+    said = [(one["traceback"], [one["host"]]) for one in [*_first_errors(result), *raised]]
+    said += [(rank.output, [rank.host]) for rank in result.ranks if rank.host in guilty] + [(result.output, guilty)]
+    # Without a GPU, a healthy TensorFlow says that it finds none.
+    harmless = () if any(rank.gpus for rank in result.ranks) else ("tensorflow-sees-no-gpu",)
+    named = [(next(iter(suspects([text], harmless)), None), hosts) for text, hosts in said]
+    certain = [(suspect, hosts) for suspect, hosts in named if suspect and suspect.weight == 3]
+    for first, _ in certain[:1]:
+        yield Finding(
+            cause=first.cause.id,
+            hosts=sorted({host for suspect, hosts in certain if suspect.cause is first.cause for host in hosts}),
+            found=f"{_what_happened(job, result)}. {first.cause.summary}",
+            expected=first.cause.expected,
+            fix=first.cause.fix,
+            evidence=[line[:300] for line in dict.fromkeys(line for _, _, line in first.matches.values())],
+        )
+
+
+@rule("workers-never-meet")
+def ranks_met(job: JobSpec, result: JobResult) -> Iterator[Finding]:
+    """A host that is part of every failed connection is the one to blame; otherwise all that took part are named."""
+    if result.ending != "hung":
+        return
+    latest = {one["rank"]: one for one in UNREACHABLE.of(result.records)}.values()
+    owners = {one["address"]: one["host"] for one in latest}
+    failures = [(one["host"], address, error) for one in latest for address, error in one["errors"].items()]
+    stages = {(one["host"], one["pid"]): one for one in PROGRESS.of(result.records)}.values()
+    if failures:
+        ends = [{host, owners.get(address, host)} for host, address, _ in failures]
+        lines = [f"{host} cannot connect to {owners.get(at, 'its peer')} at {at}: {why}" for host, at, why in failures]
+        unresolved = any("does not resolve" in why for _, _, why in failures)
+        yield Finding(
+            cause="workers-never-meet",
+            hosts=sorted(set.intersection(*ends) or set.union(*ends)),
+            found=lines[0],
+            expected="TCP between all workers, on any port",
+            fix="Check that the cluster's DNS answers, and that the workers may ask it."
+            if unresolved
+            else "Allow all traffic between the workers, in the firewall, the security group or any NetworkPolicy.",
+            evidence=lines[1:12],
+        )
+    elif len(result.ranks) > 1 and [one.get("team") for one in stages] == ["strategy"] * len(result.ranks):
+        yield Finding(
+            cause="workers-never-meet",
+            hosts=result.hosts,
+            found="the workers started, and were still waiting for each other at the deadline",
+            expected="workers that join at once, since plain TCP between them works",
+            fix="TensorFlow speaks gRPC, which obeys http_proxy and grpc_proxy: put the workers' addresses in "
+            "no_proxy. Check too that all have the same version of TensorFlow.",
+            evidence=excerpt(result.ranks[0].output),
+        )
+
+
+@rule("one-rank-raises", "message-too-big-or-mismatched", "python-env-differs")
+def script_is_sound(job: JobSpec, result: JobResult) -> Iterator[Finding]:
+    """The user's script runs once the cluster is proven, so an exception that names no cause is the script's own."""
+    too_big = [one for one in RAISED.of(result.records) if _TOO_BIG.search(one["error"]) and "MPI." in one["traceback"]]
+    errors = too_big or _first_errors(result)
+    if job.program != "script" or not errors:
+        return
+    error, trace, hosts = errors[0]["error"], errors[0]["traceback"], hosts_of(errors)
+    cause, fix = "one-rank-raises", "Mend the script. Under MPI, `python -m mpi4py` makes it abort instead of hanging."
+    if too_big:
+        cause = "message-too-big-or-mismatched"
+        fix = "Size each buffer for its message; over 2 GiB, use mpi4py.util.pkl5."
+    elif error.startswith(("ModuleNotFoundError", "ImportError")):
+        cause, fix = "python-env-differs", f"Install the missing package on {listing(hosts)}."
+    own_frames = trace[trace.find("\n  File", trace.rfind("runpy")) :]
+    yield Finding(
+        cause=cause,
+        hosts=hosts,
+        found=f"the cluster is sound, and the script raised on {listing(hosts)}: {_first_line(error)}",
+        expected=f"all {counted(len(result.ranks), 'rank')} to reach the end",
+        fix=fix,
+        evidence=_last_output(result, hosts) if EXITED in error else excerpt(own_frames, 8),
+    )
+
+
+@rule("unknown")
+def ran_to_the_end(job: JobSpec, result: JobResult) -> Iterator[Finding]:
+    """The checks before it found nothing, so a job that fails all the same is reported as what it is: unexplained."""
+    if result.ending != "done":
+        guilty = _guilty(job, result)
+        expected = f"{job.name} to finish on {result.summary if result.ranks else 'every worker'}"
+        if result.ending == "hung":
+            expected += ", and to say something meanwhile; on a slow cluster, raise --patience"
+        evidence = result.places[:6] + _last_output(result, guilty)
+        yield unknown(_what_happened(job, result), expected, guilty, evidence)
+
+
+@rule("unknown")
+def ended_tidily(job: JobSpec, result: JobResult) -> Iterator[Finding]:
+    if result.reason:
+        found = f"every rank of {job.name} finished, then the job {result.reason}"
+        late = unknown(found, "a job that ends when its ranks do", (), _last_output(result, result.hosts))
+        yield late.model_copy(update={"severity": "warn"})
+
+
+@rule("unknown")
+def data_arrived_whole(emitted: list[Record]) -> Iterator[Finding]:
+    if wrong := MISMATCH.of(emitted):
+        lines = [
+            f"{one['operation']} of {one['bytes']:,} bytes: rank {one['rank']} on {one['host']} got "
+            f"{one['got']!r} for element {one['element']:,}, not {one['expected']!r}"
+            for one in wrong
+        ]
+        found = f"wrong data arrived in {counted(len(wrong), 'call')}"
+        yield unknown(found, "every element as it was sent", hosts_of(wrong), lines[:6])
+
+
+def _first_errors(result: JobResult) -> list[Raised]:
+    return [one for one in RAISED.of(result.records) if not _ECHO.search(one["traceback"])]
+
+
+def _crashed(result: JobResult) -> list[str]:
+    return sorted({rank.host for rank in result.ranks if rank.code and not _ECHO.search(rank.output[-2000:])})
+
+
+def _never_started(job: JobSpec, result: JobResult) -> list[str]:
+    """The hosts that said nothing, of a program whose every rank speaks at once."""
+    silent = sorted(set(result.hosts) - set(hosts_of(result.records)))
+    return silent if job.program in ("hello", "world") and len(silent) < len(result.hosts) else []
+
+
+def _guilty(job: JobSpec, result: JobResult) -> list[str]:
+    """The hosts on which the trouble began, as far as that can be told."""
+    finished = hosts_of(FINISHED.of(result.records))
+    return (
+        hosts_of(_first_errors(result))
+        or _crashed(result)
+        or hosts_of(RAISED.of(result.records))
+        or _never_started(job, result)
+        or [host for host in result.hosts if host not in finished]
+        or result.hosts
+    )
+
+
+def _what_happened(job: JobSpec, result: JobResult) -> str:
+    progress = PROGRESS.of(result.records)
+    # Only where one rank reports for all, or all agree, is the last stage the job's.
+    stages = {(one["host"], one["pid"]): one["stage"] for one in progress}
+    stage = f" at: {progress[-1]['stage']}" if len(set(stages.values())) == 1 else ""
+    text = f"{job.name} {result.reason or result.ending}{stage}"
+    errors = _first_errors(result) or ([] if _crashed(result) else RAISED.of(result.records))
+    if errors:
+        return f"{text}; on {errors[0]['host']}: {_first_line(errors[0]['error'])}"
+    if crashed := _crashed(result):
+        return f"{text}; a rank crashed on {listing(crashed)}"
+    silent = _never_started(job, result)
+    return f"{text}; no rank started on {listing(silent)}" if silent else text
+
+
+def _last_output(result: JobResult, hosts: list[str]) -> list[str]:
+    ranks = sorted(
+        (rank for rank in result.ranks if rank.host in hosts and rank.output), key=lambda rank: not rank.code
+    )
+    output = ranks[0].output if ranks else result.output
+    return excerpt("\n".join(line for line in output.splitlines() if not line.startswith("\tat ")))
+
+
+def _first_line(error: str) -> str:
+    return error.partition("\n")[0][:300]

@@ -1,0 +1,97 @@
+"""What the checks of one validation share, on any target: the options, the runner, and what is still unproven."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from clusterproof.engine import Failed, NotChecked, Outcome, Target
+from clusterproof.jobs import JobResult, JobSpec, Runner
+from clusterproof.jobs.endings import findings_of
+from clusterproof.options import Options
+from clusterproof.report.model import Finding, Gap
+from clusterproof.report.text import listing
+
+R = TypeVar("R", bound=Runner, covariant=True)
+
+
+class Validation(Target, Generic[R]):
+    """A target's subclass adds its preflight, and puts the shared checks after it."""
+
+    reads: tuple[str, ...] = ()  # the options that it reads, besides those that every target does
+    ships_script = True  # whether a --script that is on this machine is sent to the workers
+    scratch_checkpoints = False  # whether training saves in a folder of its own, stops, resumes, and removes it
+
+    def __init__(self, runner: R, options: Options) -> None:
+        super().__init__()
+        self.runner, self.options = runner, options
+        self.training_was_asked_for = bool(options.data or options.checkpoint_dir or options.workers or options.image)
+        self.data_may_be_empty = False  # as a new stack's own volume is
+        self.gpu_computed = False
+        self._gaps: list[Gap] = []
+        self._side_findings: list[Finding] = []
+
+    def run(self, job: JobSpec) -> JobResult:
+        """Run a job. Unless it is done, the check ends here with the findings, so no check can overlook them."""
+        return self.accept(job, self.runner.run(job, self.cancel))
+
+    def accept(self, job: JobSpec, result: JobResult) -> JobResult:
+        """The second half of `run`, for a preflight that has had a look of its own first."""
+        findings = findings_of(job, result)
+        self._gaps += result.gaps
+        if result.ending != "done":
+            raise Failed(f"{job.name} did not finish", unless_repeated(findings, self.findings))
+        self._side_findings += findings
+        return result
+
+    def leave_out(self, what: str, why: str, hosts: list[str]) -> None:
+        self._gaps.append(Gap(what=what, why=why, hosts=hosts))
+
+    def gpu_hosts(self) -> list[str]:
+        return sorted({worker.host for worker in self.runner.workers() if worker.gpus})
+
+    def must_use_gpus(self) -> bool:
+        return self.options.gpus != 0 and bool(self.options.gpus or self.gpu_hosts())
+
+    def hosts_without_tensorflow(self) -> list[str]:
+        return sorted({worker.host for worker in self.runner.workers() if not worker.has_tensorflow})
+
+    def review(self, check_id: str, outcome: Outcome) -> None:
+        outcome.findings[:0], self._side_findings = self._side_findings, []
+
+    def gaps(self) -> list[Gap]:
+        gaps = list({(gap.what, gap.why): gap for gap in self._gaps}.values())
+        if self.must_use_gpus() and not self.gpu_computed:
+            why = "none has computed; to prove the CPUs alone, pass --gpus 0"
+            gaps.append(Gap(what="GPUs", why=why, hosts=self.gpu_hosts(), required=True))
+        elif self.options.gpus == 0 and self.gpu_hosts():
+            gaps.append(Gap(what="GPUs", why="left out by --gpus 0", hosts=self.gpu_hosts()))
+        if self.options.data and (lacking := self.hosts_without_tensorflow()):
+            why = f"there is no TensorFlow on {listing(lacking)}"
+            gaps.append(Gap(what="training on --data", why=why, hosts=lacking, required=True))
+        return gaps
+
+    def close(self) -> None:
+        self.runner.close()
+
+
+@dataclass(frozen=True)
+class SharedCheck:
+    """A check that runs on every target. A module of `clusterproof.checks` names one CHECK."""
+
+    name: str  # its id, after the target's prefix; with `prefixed` false, the whole id
+    title: str
+    run: Callable[[Validation[Runner]], Outcome]
+    deadline: float = 600
+    position: int = 50  # among the shared checks
+    option: str = ""  # the option without which it is left out
+    unless: tuple[str, ...] = ()  # shared checks that must not have failed
+    quick: bool | Callable[[Validation[Runner]], bool] = True
+    prefixed: bool = True
+
+
+def unless_repeated(findings: list[Finding], earlier: list[Finding]) -> list[Finding]:
+    """One fault gives one finding, so a check that fails only as an earlier one did is skipped."""
+    named = {finding.cause for finding in earlier if finding.severity == "fail"} - {"unknown"}
+    if findings and all(finding.cause in named for finding in findings):
+        raise NotChecked(f"stopped by {findings[0].cause}, as an earlier check was")
+    return findings

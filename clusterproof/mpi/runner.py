@@ -1,0 +1,110 @@
+"""Runs a job under the site's own launcher."""
+
+import re
+from collections.abc import Mapping, Sequence
+from threading import Event
+from typing import Any
+
+from clusterproof.engine import Cancelled
+from clusterproof.jobs import JobResult, JobSpec, Rank, Worker, ending_of
+from clusterproof.mpi.cluster import Cluster
+from clusterproof.programs.records import parse
+
+Environments = Mapping[str, Mapping[str, str | None]]
+
+# Hydra's account of a rank that died other than by Hydra's own hand.
+_CRASH = re.compile(r"RUNNING AT (\S+)\n=\s+EXIT CODE: (?!(?:9|15|1)\n)(\d+)")
+
+
+class MpiRunner:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+
+    def workers(self) -> Sequence[Worker]:
+        cluster, workers = self.cluster, []
+        for host, facts in cluster.facts.items():
+            versions = cluster.versions_so_far(host)
+            has_tensorflow = not versions or bool(versions["packages"]["tensorflow"])
+            workers.append(Worker(host, cluster.slots(host), self._gpus_asked(host) or facts["gpus"], has_tensorflow))
+        return workers
+
+    def run(self, job: JobSpec, cancel: Event, environments: Environments | None = None) -> JobResult:
+        """`environments` holds variables to set on each host, or with None to unset."""
+        cluster = self.cluster
+        cluster.require_all()
+        slots, build, folder = self._place(job), cluster.build, cluster.folder
+        # Ranks that share a core take turns, and many hosts take a while to log in to.
+        slack = max(count / cluster.facts[host]["cpus"] for host, count in slots.items()) + len(slots) / 2
+        program = [build.python, cluster.programs(job.program, job.files), job.program, *job.arguments]
+        machinefile, flags = self._launcher_arguments(slots)
+
+        def environment(host: str) -> dict[str, Any]:
+            own = {"CLUSTERPROOF_HOST": host, "CLUSTERPROOF_TEAM": "mpi"}
+            return {"environment": {**own, **(environments or {}).get(host, {})}}
+
+        cluster.ask("jobs.prepare", folder=folder, each=environment)
+        running = cluster.agents[cluster.head].ask(
+            "jobs.run",
+            folder=folder,
+            command=[build.mpiexec, *flags, f"{folder}/machinefile", "-n", str(sum(slots.values())), *program],
+            machinefile=machinefile,
+            env=build.environment,
+            silence=[cluster.seconds(seconds + slack) for seconds in (job.starting, job.quiet)],
+        )
+        while not (running.done() or cancel.wait(0.05)):
+            pass
+        if cancel.is_set():
+            cluster.ask_head("jobs.stop")
+        ended = cluster.answers("jobs.run", {cluster.head: running}, within=10)[cluster.head]
+        left = cluster.ask("jobs.collect", within=6, folder=folder, marks=ended["marks"])
+        if cancel.is_set():
+            raise Cancelled
+        return self._result(job, slots, ended, left)
+
+    def close(self) -> None:
+        self.cluster.close()
+
+    def _gpus_asked(self, host: str) -> int:
+        asked = self.cluster.options.gpus
+        return self.cluster.hosts[host].gpus if asked is None else asked
+
+    def _place(self, job: JobSpec) -> dict[str, int]:
+        """The ranks of each host. A team on one host gets at least two, since one rank alone proves nothing."""
+        workers = self.workers()
+        if job.size:
+            shares = {one.host: len(range(index, job.size, len(workers))) for index, one in enumerate(workers)}
+            return {host: count for host, count in shares.items() if count}
+        least = 2 if job.per != "host" and len(workers) == 1 else 1
+        by_gpu = job.per == "gpu" and self.cluster.options.gpus != 0
+        return {one.host: max(one.slots if job.per == "slot" else one.gpus if by_gpu else 1, least) for one in workers}
+
+    def _launcher_arguments(self, slots: Mapping[str, int]) -> tuple[str, list[str]]:
+        """The machinefile, and the flags that go before its path."""
+        cluster, names = self.cluster, self.cluster.names
+        if cluster.build.launcher == "open-mpi":
+            passed = [
+                word for name in cluster.build.environment if not name.startswith("OMPI_") for word in ("-x", name)
+            ]
+            lines = [f"{names[host]} slots={count}\n" for host, count in slots.items()]
+            return "".join(lines), ["--allow-run-as-root", "--bind-to", "none", *passed, "--hostfile"]
+        users = {host: f" user={cluster.hosts[host].ssh_user}" for host in cluster.other_users}
+        return "".join(f"{names[host]}:{count}{users.get(host, '')}\n" for host, count in slots.items()), ["-f"]
+
+    def _result(self, job: JobSpec, slots: Mapping[str, int], ended: Any, left: Mapping[str, Any]) -> JobResult:
+        crashes = {name: int(code) for name, code in _CRASH.findall(ended["output"])}
+        ranks = [
+            Rank(host, crashes.get(self.cluster.names[host]), gpus=0 if job.per == "host" else self._gpus_asked(host))
+            for host, count in slots.items()
+            for _ in range(count)
+        ]
+        records = [record for found in left.values() for record in parse(found["records"])]
+        code = ended["code"]
+        places = [
+            f"{host} stood at: {frame}"
+            for host, found in left.items()
+            for stack in found["stacks"]
+            for frame in re.findall(r'File "[^<].*', stack)[:1]
+        ]
+        ending = ending_of(ranks, records, hung=code is None)
+        reason = "hung" if code is None else f"ended with exit code {code}" if code or ending != "done" else ""
+        return JobResult(ending, ranks, records, ended["output"], reason, [] if code else list(dict.fromkeys(places)))

@@ -1,0 +1,64 @@
+"""The files that a report is written to, none of which may be an input."""
+
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from clusterproof.errors import BadInput
+from clusterproof.report.junit import to_junit
+from clusterproof.report.model import Report
+from clusterproof.textfile import write_text
+
+
+@dataclass
+class ReportFiles:
+    """Each path may be -, for standard output."""
+
+    json: str | None = None
+    junit: str | None = None
+    html: str | None = None
+    inputs: Iterable[str | Path | None] = ()  # the files and folders that the command reads
+
+    def __post_init__(self) -> None:
+        """Refuse a bad path now, not after a long run."""
+        paths = [path for path in (self.json, self.junit, self.html) if path is not None]
+        if len({path if path == "-" else Path(path).resolve() for path in paths}) < len(paths):
+            raise BadInput("two of --json, --junit and --html name the same place", "Give each a path of its own.")
+        sources = [Path(source) for source in self.inputs if source and os.path.exists(source)]  # noqa: PTH110 (never raises)
+        for path in (path for path in paths if path != "-"):
+            if Path(path).is_dir():
+                raise BadInput(f"{path or '.'} is a folder", "Give the path of a file to write.")
+            if any(_is_part_of(Path(path), source) for source in sources):
+                raise BadInput(f"{path} is an input of this command", "Nothing was written. Give another path.")
+
+    def write(self, report: Report) -> None:
+        if self.json:
+            write(self.json, report.to_json())
+        if self.junit:
+            write(self.junit, to_junit(report))
+        if self.html:
+            from clusterproof.report.html import to_html
+
+            write(self.html, to_html(report))
+
+
+def _is_part_of(output: Path, source: Path) -> bool:
+    """Whether writing `output` would replace `source`, by any name, or a file in it other than an earlier report."""
+    if not output.is_file():
+        return False
+    if not source.is_dir():
+        return output.samefile(source)
+    with output.open("rb") as file:
+        is_report = file.read(12) == b'{\n  "schema"'
+    places = [output.resolve(), output.absolute().parent.resolve()]
+    return any(place.is_relative_to(source.resolve()) for place in places) and not is_report
+
+
+def write(path: str, document: str) -> None:
+    if path == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(document.encode())
+    else:
+        write_text(Path(path), document)

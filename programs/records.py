@@ -1,0 +1,348 @@
+"""The records that programs emit and the controller reads: one line of JSON each, behind a marker."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from pathlib import Path
+from typing import Any, Generic, Iterable, Mapping, TypedDict, TypeVar, cast
+
+MARKER = "@clusterproof "
+
+
+class Record(TypedDict, total=False):
+    """What `emit` adds to every record."""
+
+    kind: str
+    host: str
+    pid: int
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Kind(Generic[R]):
+    """One kind of record: the only way to write it and to read it, so that both ends are type-checked."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def emit(self, record: R) -> None:
+        """Write to a file of this process's own where the runner offers a folder, else to standard output."""
+        host = os.environ.get("CLUSTERPROOF_HOST") or socket.gethostname()
+        line = as_line({"kind": self.name, "host": host, "pid": os.getpid(), **record})
+        folder = os.environ.get("CLUSTERPROOF_RECORDS")
+        if folder:
+            with Path(folder, f"{os.getpid()}.records").open("a") as file:
+                file.write(line)
+        else:
+            print(line, end="", flush=True)
+
+    def of(self, records: Iterable[Record]) -> list[R]:
+        return [cast(R, record) for record in records if record["kind"] == self.name]
+
+
+def as_line(record: Mapping[str, Any]) -> str:
+    return f"{MARKER}{json.dumps(record)}\n"
+
+
+def parse(output: str) -> list[Record]:
+    """The records in a program's output. A line that was cut is left out."""
+    found = []
+    for line in output.splitlines():
+        if MARKER in line:
+            try:
+                found.append(json.loads(line.partition(MARKER)[2]))
+            except json.JSONDecodeError:
+                continue
+    return found
+
+
+def without_records(output: str) -> str:
+    lines = [line.partition(MARKER)[0] for line in output.splitlines()]
+    return "\n".join(line for line in lines if line)
+
+
+# Any program
+
+
+class _Stage(Record):
+    stage: str
+
+
+class Progress(_Stage, total=False):
+    step: int  # present once work is steady, after which a shorter silence counts as a hang
+    team: str
+
+
+class Raised(Record):
+    error: str
+    traceback: str
+
+
+class Unreachable(Record):
+    rank: int
+    errors: dict[str, str]  # by the peer's address; the rank's last such record is the one that counts
+    address: str
+
+
+PROGRESS: Kind[Progress] = Kind("progress")
+RAISED: Kind[Raised] = Kind("exception")
+UNREACHABLE: Kind[Unreachable] = Kind("unreachable")
+FINISHED: Kind[Record] = Kind("finished")
+
+# MPI
+
+
+class Versions(Record):
+    python: str
+    packages: dict[str, str | None]
+    library: str
+    error: str
+
+
+class Member(Record):
+    rank: int
+    size: int
+
+
+class Link(Record):
+    ranks: list[int]
+    latency: float
+    seconds: float
+    spread: float
+
+
+class Collective(Record):
+    operation: str
+    size: int
+    bytes: int
+    seconds: float
+    spread: float | None
+
+
+class Mismatch(Record):
+    rank: int
+    operation: str
+    bytes: int
+    element: int
+    got: float
+    expected: float
+
+
+VERSIONS: Kind[Versions] = Kind("versions")
+MEMBER: Kind[Member] = Kind("rank")
+LINK: Kind[Link] = Kind("link")
+COLLECTIVE: Kind[Collective] = Kind("collective")
+MISMATCH: Kind[Mismatch] = Kind("mismatch")
+
+# Storage and data
+
+
+class _Error(TypedDict):
+    type: str
+    message: str
+    errno: str
+
+
+class StorageError(_Error, total=False):
+    service: str
+    status: int | None
+    code: str | None
+    region: str | None
+    bucket_region: str | None
+
+
+class Refusal(Record):
+    operation: str
+    error: StorageError
+
+
+class Attempt(TypedDict):
+    tries: int
+    failures: int
+    error: StorageError | None  # the first
+
+
+class Operations(Record):
+    rank: int
+    results: dict[str, Attempt]
+
+
+class View(Record):
+    rank: int
+    sees: list[int]  # the ranks whose files this one could read
+
+
+class Readable(Record):
+    readable: bool
+
+
+class Listing(Record):
+    exists: bool
+    files: int
+    bytes: int
+    digest: str
+    notes: list[str]
+
+
+class Damage(TypedDict):
+    kind: str
+    offset: int
+    record: int
+    moves: bool  # a second read found other damage, or none
+
+
+class Schema(TypedDict):
+    features: dict[str, str] | None
+    offset: int
+    records: int
+
+
+class Length(TypedDict):
+    length: int
+    offset: int
+    records: int
+
+
+class Shard(Record):
+    file: str
+    compression: str
+    records: int
+    whole: bool
+    damage: Damage | None
+    schemas: list[Schema]
+    lengths: dict[str, list[Length]]
+
+
+REFUSAL: Kind[Refusal] = Kind("refusal")
+OPERATIONS: Kind[Operations] = Kind("operations")
+VIEW: Kind[View] = Kind("view")
+READABLE: Kind[Readable] = Kind("readable")
+LISTING: Kind[Listing] = Kind("listing")
+SHARD: Kind[Shard] = Kind("shard")
+
+# TensorFlow
+
+
+class _Training(Record):
+    rank: int
+    size: int
+    device: str
+    gpus: int  # how many TensorFlow sees
+    tensorflow: str
+    first_step: int
+    steps: int
+    batch: int
+    first_shard: list[int]
+    examples: int
+    dataset_examples: int
+    checkpoints: int
+    start_sha256: str
+    weights_sha256: str
+    accuracy: float
+    steps_per_second: float
+    step_spread: float
+    losses: list[float]
+    reference_losses: list[float]
+
+
+class Training(_Training, total=False):
+    """After training on the user's data, it also has these."""
+
+    guessing: float
+    sample_accuracy: float
+
+
+class Convolution(Record):
+    device_files: list[str]
+    nvidia_smi: str
+    hidden: bool
+    tensorflow: str
+    built_with_cuda: bool
+    missing_libraries: list[str]
+    gpus: int
+    device: str
+    relative_error: float
+
+
+class Unfit(Record):
+    reason: str
+    has_tensorflow: bool
+
+
+TRAINING: Kind[Training] = Kind("training")
+CONVOLUTION: Kind[Convolution] = Kind("convolution")
+UNFIT: Kind[Unfit] = Kind("unfit")
+
+# Someone else's pods
+
+
+class Peers(Record):
+    pod: str
+    addresses: list[str]
+    own: str
+    errors: dict[str, str]
+    invalid: str
+    proxy: str  # the variable's name alone: its value may hold a password
+    no_proxy: str
+
+
+class Jupyter(Record):
+    port: int
+    base_url: str
+    token: str
+    tls: bool
+
+
+class Memory(TypedDict):
+    limit: int | None
+    used: int
+    oom_kills: int
+
+
+class Surroundings(Record):
+    memory: Memory
+    shm_bytes: int
+    folder: dict[str, str]
+
+
+PEERS: Kind[Peers] = Kind("peers")
+JUPYTER: Kind[Jupyter] = Kind("server")
+SURROUNDINGS: Kind[Surroundings] = Kind("surroundings")
+
+# Spark
+
+
+class Census(Record):
+    executors: int
+    slots: int
+    spark: str
+    dynamic_allocation: bool
+    worker_reuse: bool
+
+
+class Executor(Record):
+    address: str
+    python: str
+    interpreter: str
+    tensorflow: bool
+    gpus: list[str]  # those that Spark gave the task
+    host_gpus: int
+
+
+class Exit(Record):
+    code: int | None  # None: it was stopped
+    hung: bool
+    output: str
+
+
+class PlanEnded(Record):
+    error: str
+
+
+CENSUS: Kind[Census] = Kind("census")
+EXECUTOR: Kind[Executor] = Kind("executor")
+EXIT: Kind[Exit] = Kind("exit")
+PLAN_ENDED: Kind[PlanEnded] = Kind("done")

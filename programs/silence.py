@@ -1,0 +1,25 @@
+"""When a job counts as hung. The agent under mpiexec, a Spark task and the Kubernetes runner all ask here."""
+
+from __future__ import annotations
+
+import time
+
+from .records import PROGRESS, parse
+from .team import MEETING
+
+
+class Silence:
+    """Allows `starting` seconds without output, `quiet` once steps are reported, and `meeting` while ranks meet."""
+
+    def __init__(self, starting: float, quiet: float, meeting: float = 0) -> None:
+        self.starting, self.quiet, self.meeting = starting, quiet, meeting
+        self._output, self._heard, self._allowed = "", time.monotonic(), starting
+
+    def has_run_out(self, output: str) -> bool:
+        """`output` is any text that holds the latest records, and changes whenever the job says something."""
+        if output != self._output:
+            self._output, self._heard = output, time.monotonic()
+            for last in PROGRESS.of(parse(output))[-1:]:
+                working = self.quiet if "step" in last else self.starting
+                self._allowed = self.meeting if last["stage"] == MEETING else working
+        return time.monotonic() - self._heard > self._allowed

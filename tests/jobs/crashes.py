@@ -1,0 +1,18 @@
+"""Scripts that die in the same way on every target, and the one cause that each must get."""
+
+from tests.support import named
+
+DRIVER = "CUDA driver version is insufficient for CUDA runtime version"
+SCRIPTS = {
+    f"raise RuntimeError({DRIVER!r})": "driver-too-old",
+    "import os; print('DataLossError: truncated record at 81920', flush=True); os.abort()": "tfrecord-unreadable",
+    "{}['learning_rate']": "one-rank-raises",
+}
+
+
+def assert_same_causes(validate, script):
+    """`validate` takes the flags that run the script at the path `script`."""
+    for source, cause in SCRIPTS.items():
+        script.write_text(source)
+        report = validate()
+        assert [found for found, _ in named(report, "fail")] == [cause], report["findings"]

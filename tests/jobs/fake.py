@@ -1,0 +1,61 @@
+"""A runner that answers from a table, so that `make test` reaches the code between the programs and the rules."""
+
+import json
+
+from clusterproof.checks import shared_checks
+from clusterproof.engine import Check, Outcome, prove
+from clusterproof.jobs import JobResult, Rank, Worker
+from clusterproof.jobs.validation import Validation
+from clusterproof.options import Options
+from clusterproof.report.terminal import Terminal
+
+HOSTS = ["a", "b", "c"]
+
+
+def on_each(kind, hosts=HOSTS, **fields):
+    return [{"kind": kind, "host": host, "pid": 1, "rank": rank, **fields} for rank, host in enumerate(hosts)]
+
+
+def done(*records, hosts=HOSTS, gpus=0):
+    return JobResult("done", [Rank(host, 0, gpus=gpus) for host in hosts], list(records))
+
+
+def crashed(output, records=(), host="b", gpus=0):
+    ranks = [Rank(one, 1, output, gpus) if one == host else Rank(one, gpus=gpus) for one in HOSTS]
+    return JobResult("failed", ranks, list(records), reason="ended with exit code 1")
+
+
+class FakeRunner:
+    """Each program's results, in the order of its runs."""
+
+    def __init__(self, workers=None, **results):
+        self._workers = workers or [Worker(host) for host in HOSTS]
+        self.results = {program: list(one) if isinstance(one, list) else [one] for program, one in results.items()}
+        self.jobs = []
+
+    def workers(self):
+        return self._workers
+
+    def run(self, job, cancel):
+        self.jobs.append(job)
+        return self.results[job.program].pop(0)
+
+    def close(self):
+        pass
+
+
+class FakeTarget(Validation):
+    @property
+    def checks(self):
+        preflight = Check("fake.up", "", lambda _: Outcome("up"), 60)
+        return [preflight, *shared_checks("fake", self.options, needs=preflight.id)]
+
+    def describe(self):
+        return {"kind": "fake"}
+
+
+def validate(runner, only=(), target=FakeTarget, **options):
+    settings = Options(**options)
+    report = prove(target(runner, settings), Terminal(), only=only, quick=settings.quick, strict=settings.strict)
+    Terminal().report(report)
+    return json.loads(report.to_json())

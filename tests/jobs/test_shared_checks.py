@@ -1,0 +1,139 @@
+"""The shared checks and the verdict, on a fake runner."""
+
+import pytest
+
+from clusterproof.causes import catalogue
+from clusterproof.jobs import JobResult, Rank, Worker
+from tests.jobs import one_file
+from tests.jobs.fake import HOSTS, FakeRunner, FakeTarget, crashed, done, on_each, validate
+from tests.kube.test_causes import LOGS as KUBERNETES_LOGS
+from tests.rules.cases_data import shard
+from tests.rules.cases_storage import EIO
+from tests.rules.cases_training import team
+from tests.spark.test_logs import LOGS as SPARK_LOGS
+from tests.support import metrics, named, statuses
+
+WITH_GPUS = [Worker(host, gpus=1) for host in HOSTS]
+NO_TENSORFLOW = [Worker(host, has_tensorflow=False) for host in HOSTS]
+
+
+def trained(device="CPU", gpus=0):
+    workers = team(device=[device] * 3, steps_per_second=[9.0] * 3, kind=["training"] * 3)
+    return done(*workers, gpus=gpus)
+
+
+def surveyed(*exists):
+    files = [shard(name) | {"kind": "shard", "host": "a", "whole": True} for name in "xyz"]
+    seen = on_each("listing", files=3, bytes=9, digest="d", notes=[])
+    return done(*files, *(one | {"exists": there} for one, there in zip(seen, exists or [True] * 3, strict=True)))
+
+
+def probed(rename=None):
+    results = {"write": None, "rename": rename}
+    attempts = {name: {"tries": 12, "failures": 12 * bool(error), "error": error} for name, error in results.items()}
+    return done(*on_each("operations", results=attempts), *on_each("view", sees=[0, 1, 2]))
+
+
+def gaps(report):
+    return [gap["what"] for gap in report["not_checked"]]
+
+
+def test_everything_that_was_asked_for_runs_in_order(tmp_path):
+    (tmp_path / "job.py").write_text("pass")
+    runner = FakeRunner(storage_probe=probed(EIO), tfrecord_survey=surveyed(), training=trained(), script=done())
+    report = validate(runner, checkpoint_dir="/c", data="/d", script=str(tmp_path / "job.py"), strict=True)
+    assert list(statuses(report))[1:] == ["fake.checkpoints", "fake.data", "training", "fake.script"]
+    assert (report["verdict"], named(report), gaps(report)) == ("pass", [("checkpoint-rename-fails", HOSTS)], [])
+    assert {"--data=/d", "--checkpoint-dir=/c"} < set(runner.jobs[2].arguments)
+    assert runner.jobs[3].files == {"job.py": b"pass"}
+
+
+def test_data_that_one_worker_lacks_is_not_trained_on():
+    report = validate(FakeRunner(tfrecord_survey=surveyed(True, False, True)), data="/d")
+    assert (named(report), statuses(report)["training"]) == ([("path-missing-on-peer", ["b"])], "skip")
+
+
+def test_a_scratch_folder_is_resumed_from_and_cleared_even_after_a_failure():
+    class Scratch(FakeTarget):
+        scratch_checkpoints = True
+
+    runner = FakeRunner(storage_probe=[probed(), done()], training=[trained(), crashed("Killed")])
+    assert named(validate(runner, target=Scratch, checkpoint_dir="/c/")) == [("unknown", ["b"])]
+    _, first, second, clearing = (job.arguments for job in runner.jobs)
+    assert first == [*second, "--steps=150"]
+    assert second == [f"--checkpoint-dir=/c/clusterproof-validation-{clearing[-1].removeprefix('--token=')}"]
+
+
+def test_no_tensorflow_passes_where_nobody_asked_for_training_and_the_headline_says_so(capsys):
+    report = validate(FakeRunner(NO_TENSORFLOW))
+    assert (report["verdict"], report["not_checked"][0]["hosts"]) == ("pass", HOSTS)
+    assert "PROVEN (has not trained)" in capsys.readouterr().out
+    assert validate(FakeRunner(NO_TENSORFLOW), strict=True)["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize("asked", [{"data": "/d"}, {"data": "/d", "quick": True}, {"workers": 3}, {"gpus": 1}])
+def test_no_tensorflow_proves_nothing_that_needs_it(asked):
+    assert validate(FakeRunner(NO_TENSORFLOW, tfrecord_survey=surveyed()), **asked)["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("result", "options", "verdict", "not_checked"),
+    [
+        (trained("GPU"), {}, "pass", []),
+        (trained("GPU"), {"quick": True}, "pass", []),
+        (trained(), {}, "inconclusive", ["GPUs"]),
+        (trained(), {"gpus": 0}, "pass", ["GPUs"]),
+        (trained(gpus=1), {"gpus": 1, "quick": True}, "fail", ["GPUs"]),
+        (trained("GPU", gpus=8), {"gpus": 8}, "fail", []),
+        (None, {"only": ["fake.up"]}, "inconclusive", ["training", "GPUs"]),
+        (None, {"quick": True, "gpus": 0}, "pass", ["training", "GPUs"]),
+    ],
+)
+def test_a_cluster_with_gpus_is_proven_only_on_them(result, options, verdict, not_checked):
+    report = validate(FakeRunner(WITH_GPUS, training=result), **options)
+    assert (report["verdict"], gaps(report)) == (verdict, not_checked)
+
+
+def test_hosts_and_gpus_that_sat_out_are_named():
+    report = validate(FakeRunner([*WITH_GPUS, Worker("d", gpus=2)], training=trained("GPU")))
+    assert [(gap["what"], gap["hosts"]) for gap in report["not_checked"]] == [("1 host", ["d"]), ("2 GPUs", ["d"])]
+
+
+@pytest.mark.parametrize("ending", ["failed", "hung", "not started"])
+def test_any_ending_but_done_fails_whatever_the_records_say(ending):
+    result = JobResult(ending, [Rank(host) for host in HOSTS], trained().records)
+    assert validate(FakeRunner(training=result))["verdict"] == "fail"
+
+
+@pytest.mark.parametrize(
+    ("cause", "text"),
+    [
+        *((cause, KUBERNETES_LOGS[cause]) for cause in ("driver-too-old", "gpu-lost-while-running", "pod-shm-64mb")),
+        *(
+            (cause, SPARK_LOGS[cause][0])
+            for cause in ("strategy-setup", "tfrecord-unreadable", "checkpoint-rename-fails")
+        ),
+        ("stale-handle", "OSError: [Errno 116] Stale file handle"),
+    ],
+)
+def test_a_crash_is_named_from_the_whole_catalogue(cause, text):
+    report = validate(FakeRunner(training=crashed(f"step 3\n{text}\n")))
+    assert (named(report), report["findings"][0]["fix"]) == ([(cause, ["b"])], catalogue()[cause].fix)
+
+
+@pytest.mark.parametrize(("gpus", "cause"), [(0, "unknown"), (1, "tensorflow-sees-no-gpu")])
+def test_finding_no_gpu_explains_a_crash_only_where_one_was_expected(gpus, cause):
+    result = crashed(KUBERNETES_LOGS["tensorflow-sees-no-gpu"], gpus=gpus)
+    assert named(validate(FakeRunner(training=result))) == [(cause, ["b"])]
+
+
+def test_one_fault_that_stops_two_checks_is_one_finding():
+    broken = crashed(KUBERNETES_LOGS["driver-too-old"])
+    runner = FakeRunner(training=broken, readable=done(*on_each("readable", readable=True)), script=broken)
+    assert named(validate(runner, script="/on/the/workers.py")) == [("driver-too-old", ["b"])]
+
+
+def test_a_check_is_one_file(tmp_path):
+    with one_file.added(tmp_path):
+        report = validate(FakeRunner(readable=done(*on_each("readable", readable=True))), quick=True)
+    assert metrics(report, "fake.accounts") == {"hosts": HOSTS}

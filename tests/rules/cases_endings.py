@@ -1,0 +1,76 @@
+"""The ways in which a job ends."""
+
+from clusterproof.jobs import JobResult, JobSpec, Rank
+from clusterproof.jobs.endings import data_arrived_whole, ended_tidily, ran_to_the_end, ranks_met, script_is_sound
+from tests.rules.case import Case, one
+
+HELLO, SCRIPT, TRAINING = JobSpec("hello"), JobSpec("script"), JobSpec("training")
+NEVER_MEET, TOO_BIG = "workers-never-meet", "message-too-big-or-mismatched"
+
+
+def said(kind, hosts="abc", **fields):
+    return [{"kind": kind, "host": name, "pid": 1, **fields} for name in hosts]
+
+
+def raised(host, error, trace=""):
+    return said("exception", host, error=error, traceback=f'runpy\n  File "job.py"\n{trace}{error}')
+
+
+def ended(ending, records=(), reason="", **ranks):
+    """A rank on each of a, b and c. `ranks` gives some of them an exit code and output."""
+    return JobResult(ending, [Rank(host, *ranks.get(host, ())) for host in "abc"], list(records), reason=reason)
+
+
+def unexplained(name, result, *hosts, says):
+    return Case(name, ran_to_the_end, HELLO, result, expect=one("unknown", *hosts), says=says)
+
+
+def raises(name, records, cause, *hosts, says="", **ranks):
+    return Case(name, script_is_sound, SCRIPT, ended("failed", records, **ranks), expect=one(cause, *hosts), says=says)
+
+
+def blocked(pairs, hosts, error="timed out", says="firewall"):
+    errors = {host: {f"{peer}:1": error for source, peer in pairs if source == host} for host in "abc"}
+    records = [said("unreachable", h, rank=n, address=f"{h}:1", errors=errors[h])[0] for n, h in enumerate("abc")]
+    return Case(" ".join(pairs), ranks_met, TRAINING, ended("hung", records), expect=one(NEVER_MEET, *hosts), says=says)
+
+
+DONE = ended("done", said("finished"))
+ECHO = raised("a", "Exception: Other MPI error", "mpi4py.MPI.")
+JOINING = said("progress", stage="joining", team="strategy")
+WRONG = said("mismatch", "b", operation="Bcast", bytes=8, rank=1, got=1.5, element=0, expected=1.0)
+LATE_DNS = [said("unreachable", "a", rank=0, address="a:1", errors=errors)[0] for errors in ({"b:1": "no name"}, {})]
+
+CASES = [
+    Case("healthy", ran_to_the_end, HELLO, DONE),
+    unexplained("exit 0 proves nothing", ended("failed", reason="ended with exit code 0"), *"abc", says="exit code 0"),
+    unexplained("one never starts", ended("hung", said("finished", "ab")), "c", says="no rank started on c"),
+    unexplained("crashes", ended("failed", said("finished", "a"), c=[6]), "c", says="crashed on c"),
+    unexplained("raises", ended("failed", ECHO + raised("b", "MemoryError: ")), "b", says="MemoryError"),
+    unexplained("killed", ended("failed", a=[1, "UnavailableError"], b=[-9, "last words"]), "b", says="last words"),
+    unexplained("one hangs", ended("hung", said("finished", "bc") + JOINING[:1]), "a", says="hung at: joining"),
+    Case("healthy", ended_tidily, HELLO, DONE),
+    Case("at exit", ended_tidily, HELLO, ended("done", reason="hung"), expect=one("unknown", severity="warn")),
+    Case("healthy", data_arrived_whole, DONE.records),
+    Case("one element", data_arrived_whole, WRONG, expect=one("unknown", "b")),
+    Case("healthy", script_is_sound, SCRIPT, DONE),
+    Case("one of our programs", script_is_sound, TRAINING, ended("failed", raised("b", "KeyError: 'x'"))),
+    raises("raises", ECHO + raised("b", "KeyError: 'x'"), "one-rank-raises", "b"),
+    raises(
+        "exits",
+        raised("b", "RuntimeError: the script exited with 3"),
+        "one-rank-raises",
+        "b",
+        says="bad loss",
+        b=[1, "bad loss"],
+    ),
+    raises("sizes", ECHO + raised("c", "Exception: message sizes do not match", "mpi4py.MPI."), TOO_BIG, "c"),
+    raises("a tensor's sizes", raised("c", "ValueError: sizes do not match"), "one-rank-raises", "c"),
+    raises("imports", raised("c", "ModuleNotFoundError: No module named 'scipy'"), "python-env-differs", "c"),
+    Case("healthy", ranks_met, TRAINING, DONE),
+    Case("met after a while, and hung later", ranks_met, TRAINING, ended("hung", LATE_DNS)),
+    blocked(["ab", "cb"], "b"),
+    blocked(["ab", "ba"], "ab"),
+    blocked(["ab", "bc", "ca"], "abc", "its name does not resolve", says="DNS"),
+    Case("waiting", ranks_met, TRAINING, ended("hung", JOINING), expect=one(NEVER_MEET, *"abc"), says="gRPC"),
+]
