@@ -75,8 +75,14 @@ class MpiRunner:
             shares = {one.host: len(range(index, job.size, len(workers))) for index, one in enumerate(workers)}
             return {host: count for host, count in shares.items() if count}
         least = 2 if job.per != "host" and len(workers) == 1 else 1
-        by_gpu = job.per == "gpu" and self.cluster.options.gpus != 0
-        return {one.host: max(one.slots if job.per == "slot" else one.gpus if by_gpu else 1, least) for one in workers}
+        return {one.host: max(self._ranks(job, one), least) for one in workers}
+
+    def _ranks(self, job: JobSpec, worker: Worker) -> int:
+        if job.per == "slot":
+            return worker.slots
+        # Where GPUs were asked for and none is to be seen, one rank shows that as well as eight.
+        by_gpu = job.per == "gpu" and self.cluster.options.gpus != 0 and self.cluster.facts[worker.host]["gpus"]
+        return worker.gpus if by_gpu else 1
 
     def _launcher_arguments(self, slots: Mapping[str, int]) -> tuple[str, list[str]]:
         """The machinefile, and the flags that go before its path."""

@@ -72,7 +72,7 @@ def test_workers_that_skip_the_allreduce(tmp_path):
 
 def test_the_cpu_fails_where_a_gpu_was_asked_for():
     env = {"CUDA_VISIBLE_DEVICES": ""}
-    report = report_of("validate", "--local", "--quick", "--gpus", "8", "--workers", "1", env=env)
+    report = report_of("validate", "--local", "--quick", "--gpus", "8", env=env)
     assert named(report, "fail") == [("tensorflow-sees-no-gpu", ["localhost"])]
 
 
