@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import argparse
 import base64
+import importlib
 import io
 import json
 import math
 import sys
+import tempfile
 import time
+import types
 import zipfile
-from functools import partial
-from typing import Any
+from typing import Any, Callable, Iterator
 
-from .. import gpus, records, redaction, silence, team
+from .. import redaction
 from ..records import CENSUS, EXIT, PLAN_ENDED, TRAINING, UNREACHABLE, Census, Record, as_line
 from . import task
 
@@ -31,18 +33,8 @@ def drive(arguments: list[str], bundle: bytes) -> None:
     job.add_argument("--gpus", type=int, default=0)
     settings, training_options = parser.parse_known_args(arguments)
 
-    from pyspark import cloudpickle
     from pyspark.sql import SparkSession
 
-    for module in (
-        task,
-        gpus,
-        records,
-        redaction,
-        silence,
-        team,
-    ):  # so that nothing has to be installed on the executors
-        cloudpickle.register_pickle_by_value(module)
     # Never stopped here: on Databricks the context belongs to the cluster.
     context = SparkSession.builder.appName("clusterproof").getOrCreate().sparkContext
     if settings.mode == "train":
@@ -98,9 +90,30 @@ def stage(context: Any, bundle: bytes, plan: task.Plan) -> list[Record]:
         for name, content in plan.pop("files", {}).items():
             archive.writestr(name, base64.b64decode(content))
     tasks = context.parallelize(range(plan["tasks"]), plan["tasks"]).barrier()
-    emitted: list[Record] = tasks.mapPartitions(partial(task.run, buffer.getvalue(), plan)).collect()
+    emitted: list[Record] = tasks.mapPartitions(_travelling(buffer.getvalue(), plan)).collect()
     print("".join(map(as_line, emitted)), end="", flush=True)
     return emitted
+
+
+def _travelling(bundle: bytes, plan: task.Plan) -> Callable[[object], Iterator[Record]]:
+    """`task.run`, for executors on which nothing is installed. Spark sends a nested function by value."""
+
+    def run(_partition: object) -> Iterator[Any]:
+        # Spark reuses its Python workers, so the package gets a name that nothing else has, and is then forgotten.
+        name = f"clusterproof_{time.time_ns()}"
+        with tempfile.NamedTemporaryFile(prefix="clusterproof-") as archive:
+            archive.write(bundle)
+            archive.flush()
+            sys.modules[name] = types.ModuleType(name)
+            sys.modules[name].__path__ = [f"{archive.name}/programs"]
+            try:
+                loaded = importlib.import_module(f"{name}.spark.task")
+            finally:
+                for module in [module for module in sys.modules if module.startswith(name)]:
+                    del sys.modules[module]
+        yield from loaded.run(bundle, plan)
+
+    return run
 
 
 def train(context: Any, bundle: bytes, workers: int, gpus_each: int, options: list[str]) -> None:

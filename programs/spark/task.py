@@ -1,7 +1,6 @@
 """One barrier task: runs a plan's program in a fresh process, in step with the other tasks.
 
-A strategy must be a process's first use of TensorFlow, and Spark reuses its Python workers. This module and those that
-it imports travel to the executors by value.
+A strategy must be a process's first use of TensorFlow, and Spark reuses its Python workers.
 """
 
 from __future__ import annotations
@@ -38,7 +37,7 @@ class Plan(TypedDict, total=False):
     files: dict[str, str]  # in base64, to be added to the bundle
 
 
-def run(bundle: bytes, plan: Plan, _partition: object) -> Iterator[Record]:
+def run(bundle: bytes, plan: Plan) -> Iterator[Record]:
     from pyspark import BarrierTaskContext
 
     context = BarrierTaskContext.get()
