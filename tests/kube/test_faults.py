@@ -247,7 +247,6 @@ def test_a_misspelt_namespace(lab):
     assert (result.returncode, "Did you mean kube-system?" in result.stderr) == (2, True)
 
 
-@pytest.mark.core
 def test_a_crash_gets_the_cause_that_it_gets_on_every_target(lab, site, tmp_path):
     script, flags = tmp_path / "job.py", [f"--image={IMAGE}", f"--script={tmp_path}/job.py"]
     assert_same_causes(lambda: site.validate("script", flags=flags), script)
@@ -285,7 +284,8 @@ def test_a_notebook_that_holds_the_only_gpu_is_trained_in_and_nothing_is_left(la
     def programs():
         return site.kubectl("exec", "deployment/mine", "--", "sh", "-c", "cat /proc/*/cmdline").stdout.count("self/fd")
 
-    result = target.run(JobSpec("training", ["--steps=3"], per="gpu", team=True))
+    result = target.runner.run(JobSpec("training", ["--steps=3"], per="gpu", team=True, starting=300), target.cancel)
+    assert result.ending == "done", result
     assert ([worker["steps"] for worker in TRAINING.of(result.records)], result.ranks[0].gpus) == ([3], 1)
     assert lab.names("jobs", site.name) == []
     sleeping = in_background(

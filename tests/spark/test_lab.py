@@ -131,7 +131,6 @@ def test_ctrl_c_leaves_no_program_on_the_executors(lab):
     wait_until(lambda: not lab.programs(), "the programs to end", 60)
 
 
-@pytest.mark.core
 def test_a_crash_gets_the_cause_that_it_gets_on_every_target(validate, tmp_path):
     assert_same_causes(lambda: validate("--quick", "--script", tmp_path / "job.py"), tmp_path / "job.py")
 

@@ -132,7 +132,6 @@ def test_a_stopped_host(scorecard):
     assert (report["verdict"], statuses(report)["mpi.launch"]) == ("fail", "skip")
 
 
-@pytest.mark.core
 def test_a_crash_gets_the_cause_that_it_gets_on_every_target():
     flags = ["--lab", "--quick", "--script", "/var/nfs/crash.py"]
     assert_same_causes(lambda: report_of("validate", *flags), STATE / "share/crash.py")
