@@ -36,10 +36,11 @@ def refusal(*arguments):
 def test_damaged_markers_stop_a_run_and_a_teardown():
     lone_end, second_begin = "/^# BEGIN/d", "$a # BEGIN clusterproof"
     with edited("node2", "/etc/hosts", lone_end), edited("node3", "~mpi/.ssh/authorized_keys", second_begin):
+        line = on("node2", "grep -n '^# END' /etc/hosts").partition(":")[0]
         # node3 is outside the limit, but its keys would be updated.
         for command in (["up", "--lab", "--limit", "node2"], ["teardown", "--lab", "--yes"]):
             said = refusal(*command)
-            assert "node2: /etc/hosts has damaged markers, on line 4" in said
+            assert f"node2: /etc/hosts has damaged markers, on line {line}." in said
             assert "node3: /home/mpi/.ssh/authorized_keys has damaged markers" in said
 
 
