@@ -2,6 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from clusterproof.kube.api import Api
+from clusterproof.kube.cluster import Cluster
 from clusterproof.kube.objects import Scene
 from clusterproof.kube.rules.pods import LONGEST_WAIT, diagnose, is_between_pods, merged, waiting_for
 from tests.kube.samples import crashed, event, node, pending, running, waiting
@@ -55,3 +57,16 @@ def test_one_fault_that_stops_many_pods_is_one_finding():
     assert (no_gpu.cause, killed.cause) == ("gpu-not-advertised", "kernel-out-of-memory")
     assert "deployment/a" in no_gpu.found
     assert "deployment/b" in no_gpu.evidence[-1]
+
+
+@pytest.mark.parametrize("meanwhile", ["", "unable to retrieve container logs for containerd://0123"])
+def test_the_log_of_a_crash_is_waited_for_while_the_kubelet_restarts_the_container(monkeypatch, meanwhile):
+    """Both answers were seen in the lab, in the moment between two runs."""
+    previous = iter([meanwhile, "ValueError: last words"])
+    api = Api.__new__(Api)
+    api.request = lambda *_, **query: next(previous) if query["previous"] else ""
+    cluster = Cluster(api, "default")
+    monkeypatch.setattr(cluster, "pause", lambda: None)
+    pod = crashed()
+    pod["metadata"]["namespace"] = "default"
+    assert cluster.completed([Scene(pod)])[0].log == "ValueError: last words"
