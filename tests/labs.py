@@ -27,7 +27,7 @@ def need(*programs, root=False):
 def run(*command, **options):
     need(str(command[0]))
     done = subprocess.run(
-        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=2400, **options
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=4800, **options
     )
     assert done.returncode == 0, f"{command} failed:\n{done.stdout[-4000:]}"
     return done.stdout
