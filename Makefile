@@ -4,6 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 LAB := $(BIN)/python -m pytest -m lab $(if $(SAMPLE),--sample $(SAMPLE)) $(if $(SEED),--seed $(SEED))
 # The source as the wheel lays it out, which is how mypy and import-linter must see it.
 TREE := build/lint
+GPU_PYTHON := $(or $(GPU_PYTHON),$(shell command -v $(PYTHON)))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without bytecode, every start of TensorFlow, Ansible or an SDK would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -37,7 +38,7 @@ bench: install
 	$(BIN)/python -m benchmarks.logins
 
 test-mpi: install
-	$(LAB) tests/targets/mpi tests/report
+	$(LAB) tests/frameworks tests/targets/mpi tests/report
 
 test-nfs: install
 	$(LAB) tests/roles/nfs
@@ -51,12 +52,10 @@ test-databricks: install
 test-stacks: install
 	$(LAB) --numprocesses 2 tests/stacks
 
-# TensorFlow for GPUs cannot share an environment with tensorflow-cpu.
+# Tests the frameworks that GPU_PYTHON has. The default is the Python on your own PATH, and not that of .venv.
 test-gpu: install
 	@nvidia-smi -L || { echo "This needs an NVIDIA GPU and its driver."; exit 1; }
-	$(PYTHON) scripts/make_venv.py .venv/gpu
-	.venv/gpu/bin/python -m pip install --quiet --constraint roles/mpi_runtime/files/constraints.txt mpich mpi4py 'tensorflow[and-cuda]'
-	GPU_PYTHON=$(CURDIR)/.venv/gpu/bin/python $(LAB) tests/validation/gpu
+	GPU_PYTHON=$(GPU_PYTHON) $(LAB) tests/validation/gpu/test_real.py
 
 test-faults: install
 	$(BIN)/python -m pytest -m faults

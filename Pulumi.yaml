@@ -19,7 +19,7 @@ config:
     description: (kubernetes, aks) The namespace of the notebook and of training.
     default: ''
   image:
-    description: (kubernetes, aks) An image with TensorFlow and `jupyter notebook`.
+    description: (kubernetes, aks) An image with TensorFlow or PyTorch, and `jupyter notebook`.
     default: ''
   imagePullSecret:
     description: (kubernetes, aks) A Secret in the namespace for pulling the image.
@@ -126,7 +126,7 @@ config:
     description: (databricks) GPUs that a task takes. Left out, all of its node's.
     default: ''
   runtime:
-    description: (databricks) A GPU ML runtime that has TensorFlow.
+    description: (databricks) A GPU ML runtime. From 19 on, they have PyTorch alone.
     default: ''
   spot:
     description: (databricks) Run the workers, but not the driver, on spot VMs where there are any.

@@ -1,6 +1,5 @@
 """The rows that need no lab."""
 
-import json
 import os
 import socket
 import sys
@@ -39,18 +38,15 @@ def training() -> Iterator[Row]:
 
     def under_the_strategy() -> float:
         with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-            cluster = {"worker": [f"127.0.0.1:{free.getsockname()[1]}" for free in (one, other)]}
-        configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in (0, 1)]
+            workers = " ".join(f"127.0.0.1:{free.getsockname()[1]}" for free in (one, other))
+        team = os.environ | {"CLUSTERPROOF_WORKERS": workers, "CLUSTERPROOF_SIZE": "2"}
         with ThreadPoolExecutor() as pool:
-            printed = pool.map(
-                lambda config: output(*program, "--team=strategy", env={**os.environ, "TF_CONFIG": config}), configs
-            )
-            return speed("".join(printed))
+            return speed("".join(pool.map(lambda rank: output(*program, env=team | {"CLUSTERPROOF_RANK": rank}), "01")))
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "programs.pyz").write_bytes(bundle("training"))
         program = (sys.executable, f"{folder}/programs.pyz", "training")
-        over_mpi = (BIN / "mpiexec", "-n", "2", *program, "--team=mpi")
+        over_mpi = ("env", "CLUSTERPROOF_TEAM=mpi", BIN / "mpiexec", "-n", "2", *program)
         yield Row(
             "training", "steps/s", lambda: speed(output(*over_mpi)), under_the_strategy, (1.5, inf), warm_up=False
         )

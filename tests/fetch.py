@@ -5,6 +5,7 @@ import sys
 from clusterproof.lab import images, prerequisites
 from clusterproof.lab.layout import Lab
 from tests import pulumi_engine
+from tests.frameworks import pytorch
 from tests.kube.lab import image as kube_image
 from tests.kube.lab import tools as kube
 from tests.spark.lab import tools as spark
@@ -17,7 +18,7 @@ def hosts(lab):
 
 
 PARTS = {
-    "mpi": [lambda: hosts(Lab()), old_mpich],
+    "mpi": [lambda: hosts(Lab()), old_mpich, pytorch.wheelhouse],
     "nfs": [lambda: hosts(Lab(machine="uml"))],
     "stacks": [pulumi_engine.install],
     "kubernetes": [kube.kubernetes, kube.gateway_api, kube_image.store],

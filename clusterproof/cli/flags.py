@@ -21,7 +21,7 @@ Json = Annotated[str | None, typer.Option("--json", metavar="PATH", help="Write 
 Junit = Annotated[str | None, typer.Option("--junit", metavar="PATH", help="Write JUnit XML; - is standard output.")]
 Html = Annotated[str | None, typer.Option("--html", metavar="PATH", help="Write one HTML page; - is standard output.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before making changes.")]
-Quick = Annotated[bool, typer.Option("--quick", help="Leave out training and the large message sizes.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Leave out training, large messages and the GPUs' longer tests.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 3 if anything that applies was not checked.")]
 Gpus = Annotated[
     int | None,

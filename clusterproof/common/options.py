@@ -9,7 +9,12 @@ from typing import Any, Self
 from clusterproof.common.errors import BadInput
 
 _SHORT_FLAGS = {"inventory": "-i", "machinefile": "-f", "extra_vars": "-e"}
-_READ_BY_ALL = "quick strict patience gpus workers data image_feature label_feature checkpoint_dir script".split()  # noqa: SIM905
+_READ_BY_ALL = (
+    *("quick", "strict", "patience", "gpus", "workers", "framework", "soak"),
+    *("data", "image_feature", "label_feature", "checkpoint_dir", "script"),
+)
+FRAMEWORKS = ("tensorflow", "torch")
+LONGEST_SOAK = 4 * 3600  # a validation's pods live for five hours
 
 
 def flag(name: str) -> str:
@@ -25,6 +30,8 @@ class Options:
     gpus: int | None = None  # GPUs per host; None leaves it to the target
     workers: int | None = None
     python: str | None = None
+    framework: str | None = None  # None proves every one that the workers have
+    soak: float | None = None  # seconds
     # Training data and checkpoints
     data: str | None = None
     image_feature: str = "image"
@@ -47,10 +54,15 @@ class Options:
     cluster_id: str | None = None
 
     def __post_init__(self) -> None:
-        for name, least, most in (("gpus", 0, 1024), ("workers", 1, 100_000), ("patience", 0.1, 1000)):
+        ranges = ("gpus", 0, 1024), ("workers", 1, 100_000), ("patience", 0.1, 1000), ("soak", 1.0, LONGEST_SOAK)
+        for name, least, most in ranges:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, type(least) | int) and least <= value <= most):
-                raise BadInput(f"{flag(name)} is {value!r}", f"Give a number from {least} to {most:,}.")
+                raise BadInput(f"{flag(name)} is {value!r}", f"Give a number from {least:g} to {most:,}.")
+        if self.framework is not None and self.framework not in FRAMEWORKS:
+            raise BadInput(f"--framework is {self.framework!r}", f"Give {' or '.join(FRAMEWORKS)}.")
+        if self.soak and self.gpus == 0:
+            raise BadInput("--soak loads the GPUs, and --gpus 0 leaves them out", "Give one of the two.")
         if isinstance(self.nodes, int):
             object.__setattr__(self, "nodes", str(self.nodes))
         if isinstance(self.label, str):

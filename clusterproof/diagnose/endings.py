@@ -31,6 +31,12 @@ _EXTERNAL_SIGNAL_FIXES = {
     Signals.SIGXCPU: "lift the limit on CPU time (`ulimit -t`, /etc/security/limits.d)",
     Signals.SIGXFSZ: "lift the limit on a file's size (`ulimit -f`, /etc/security/limits.d)",
 }
+_JOINING_FIXES = {
+    "tensorflow": "TensorFlow uses gRPC, which obeys http_proxy and grpc_proxy: put the workers' addresses in "
+    "no_proxy. Check too that all have the same version of TensorFlow.",
+    "torch": "Gloo listens where each host's own name leads. If peers cannot reach that address, name the right "
+    "interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. Check too that all have the same version of PyTorch.",
+}
 
 
 def findings_of(job: JobSpec, result: JobResult) -> list[Finding]:
@@ -131,14 +137,13 @@ def ranks_met(job: JobSpec, result: JobResult) -> Iterator[Finding]:
             else "Allow all traffic between the workers, in the firewall, the security group or any NetworkPolicy.",
             evidence=lines[1:12],
         )
-    elif len(result.ranks) > 1 and [one.get("team") for one in stages] == ["strategy"] * len(result.ranks):
+    elif len(joining := [one["team"] for one in stages if "team" in one]) == len(result.ranks) > 1:
         yield Finding(
             cause="workers-never-meet",
             hosts=result.hosts,
             found="the workers started, and were still waiting for each other at the deadline",
             expected="workers that join at once, since plain TCP between them works",
-            fix="TensorFlow uses gRPC, which obeys http_proxy and grpc_proxy: put the workers' addresses in "
-            "no_proxy. Check too that all have the same version of TensorFlow.",
+            fix=_JOINING_FIXES[joining[0]],
             evidence=excerpt(result.ranks[0].output),
         )
 

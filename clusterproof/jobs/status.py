@@ -32,6 +32,7 @@ _MATTERS_ONLY_TO = {
     "python-env-differs": r"(?i)import ?error|no module|shared object|symbol|\bmpi",
     "launcher-not-on-path": r"(?i)not found|\bmpi",
     "tensorflow-sees-no-gpu": r"(?i)tensorflow|gpu|cuda|IndexError",
+    "torch-sees-no-gpu": r"(?i)gpu|cuda|nccl|nvidia",
 }
 _OWN_MISTAKE = re.compile(
     r"(ZeroDivision|Name|UnboundLocal|Key|Syntax|Indentation|Type|Recursion|NotImplemented)Error\b"

@@ -1,6 +1,6 @@
 """The interface for running a program on a cluster's workers. It hides the platform from the checks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from threading import Event
 from typing import Literal, Protocol
@@ -26,7 +26,7 @@ class Worker:
     host: str
     slots: int = 1
     gpus: int = 0
-    has_tensorflow: bool = True
+    frameworks: Collection[str] | None = None  # the packages' names; None until a check has looked
     nic_mbit: int | None = None  # its network card's own speed
 
 

@@ -13,6 +13,18 @@ from clusterproof.report.text import caveat, counted, gap_lines, headline, listi
 
 CHARTED_OPERATIONS = ("allreduce", "allgather", "alltoall", "bcast", "reduce_scatter")
 _UNIQUE_PER_HOST = ("name", "hostname", "address")
+_GPU_FIGURES = {
+    "memory_tested_percent": "memory tested, %",
+    "memory_gb_s": "memory, GB/s",
+    "from_host_gb_s": "from host, GB/s",
+    "to_host_gb_s": "to host, GB/s",
+    "from_peer_gb_s": "from a card, GB/s",
+    "half_tflop_s": "FP16, TFLOP/s",
+    "tflop_s": "FP32, TFLOP/s",
+    "soak_first_tflop_s": "soak's start, TFLOP/s",
+    "soak_last_tflop_s": "soak's end, TFLOP/s",
+    "hottest_c": "hottest, °C",
+}
 
 
 def to_html(report: Report) -> str:
@@ -42,7 +54,8 @@ def to_html(report: Report) -> str:
         bandwidth=_bandwidth(timings),
         gpu_bandwidth=_bandwidth(metrics.get("collectives", {}).get("gpus", {}).get("timings", [])),
         gpus=metrics.get("health", {}).get("gpus", []),
-        speeds={(gpu["host"], gpu["uuid"]): gpu["tflop_s"] for gpu in metrics.get("compute", {}).get("gpus", [])},
+        tested=(tested := metrics.get("compute", {}).get("gpus", [])),
+        figures={key: title for key, title in _GPU_FIGURES.items() if any(key in gpu for gpu in tested)},
         loss=_loss(metrics.get("training", {}).get("losses", [])),
         hosts=hosts,
         **_facts(hosts),

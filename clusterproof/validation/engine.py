@@ -27,7 +27,7 @@ class Outcome:
     metrics: dict[str, Any] = field(default_factory=dict)
     inconclusive: bool = False
     gaps: list[Gap] = field(default_factory=list)  # what it found and did not test
-    measured: object = None  # for later checks, which look it up by its type
+    measured: object = None  # for later checks, which look it up by its type; a tuple holds several
 
 
 class Measurements:
@@ -41,8 +41,9 @@ class Measurements:
         return self._by_type.get(kind) or kind()
 
     def add(self, measurement: object) -> None:
-        if measurement is not None:
-            self._by_type[type(measurement)] = measurement
+        for one in measurement if isinstance(measurement, tuple) else [measurement]:
+            if one is not None:
+                self._by_type[type(one)] = one
 
 
 class Skip(Exception):

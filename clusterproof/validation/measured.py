@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from clusterproof.launch import JobResult
 from clusterproof.programs.probes.gpu.records import Card
 from clusterproof.programs.probes.infiniband import Port
 
@@ -21,17 +22,15 @@ class GpuInventory:
 class GpuResults:
     computed: Sequence[Gpu] = ()
     proven: Sequence[Gpu] = ()  # the same as `computed`, or empty if any GPU failed
-
-    def proven_by_host(self) -> Counter[str]:
-        return Counter(host for host, _ in self.proven)
+    in_use: Sequence[Gpu] = ()  # by someone else
+    frameworks: Sequence[str] = ()  # those that computed on them
 
 
 @dataclass(frozen=True)
-class Convolutions:
-    """The result of a target's own first test of TensorFlow."""
+class Computations:
+    """The runs of the program gpu.compute, one for each framework."""
 
-    on_a_gpu: bool = False
-    without_tensorflow: Sequence[str] = ()  # hosts
+    results: Sequence[JobResult] = ()
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class SharedCheck:
     after: tuple[str, ...] = ()  # shared checks that run first, whatever their result
     quick: bool = True
     prefixed: bool = True
-    uses_tensorflow: bool = False
+    uses_a_framework: bool = False
     applies: Callable[[Validation[Runner]], bool] = lambda _: True  # whether leaving it out leaves anything unchecked
 
 
@@ -37,13 +37,13 @@ def shared_checks(
     options: Options,
     *,
     needs: str,
-    with_tensorflow: tuple[str, ...] = (),
+    with_a_framework: tuple[str, ...] = (),
     overhead: float = 0,
     always_listed: Collection[str] = (),
 ) -> list[Check[Any]]:
     """The shared checks for one target, to follow its preflight, whose last step is `needs`.
 
-    Those that use TensorFlow are also skipped if a check in `with_tensorflow` failed.
+    Those that use a framework are also skipped if a check in `with_a_framework` failed.
     `overhead` is how long its platform may take to start a check's jobs. A check that is `always_listed` shows as
     skipped when its option is not given.
     """
@@ -57,10 +57,10 @@ def shared_checks(
             ids[check.name],
             check.title,
             check.run if check in asked else partial(_not_asked_for, check),
-            check.deadline + overhead,
+            check.deadline + overhead + (options.soak or 0),
             needs=(needs,),
             unless=(
-                *(with_tensorflow if check.uses_tensorflow else ()),
+                *(with_a_framework if check.uses_a_framework else ()),
                 *(ids[one.name] for one in asked if one.name in check.unless),
             ),
             after=tuple(ids[name] for name in check.after),

@@ -1,15 +1,19 @@
 """What the checks of one validation share, on any target: the options, the runner, and what is still unproven."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+from clusterproof.common.compare import grouped
+from clusterproof.common.errors import CouldNotCheck
 from clusterproof.common.options import Options
 from clusterproof.diagnose.endings import findings_of
 from clusterproof.launch import JobResult, JobSpec, Runner
+from clusterproof.programs.frameworks import TITLES
 from clusterproof.report.model import Finding, Gap
 from clusterproof.report.text import counted, listing
 from clusterproof.validation.engine import Failed, NotChecked, Outcome, Target
-from clusterproof.validation.measured import Convolutions, Dataset, GpuInventory, GpuResults
+from clusterproof.validation.measured import Dataset, GpuInventory, GpuResults
 
 R = TypeVar("R", bound=Runner, covariant=True)
 
@@ -18,7 +22,6 @@ class Validation(Target, Generic[R]):
     """The base class for cluster targets. A subclass lists its own preflight checks, then the shared checks."""
 
     reads: tuple[str, ...] = ()  # the options that it reads, besides those that every target reads
-    has_mpi = False  # whether ranks talk through MPI, and not through TCP and TensorFlow
     ships_script = True  # whether a --script that is on this machine is sent to the workers
     scratch_checkpoints = False  # whether training saves in a folder of its own, stops, resumes, and removes it
 
@@ -29,6 +32,11 @@ class Validation(Target, Generic[R]):
         self.data_may_be_empty = False  # true for a new stack's own volume
         self._gaps: list[Gap] = []
         self._pending_findings: list[Finding] = []
+
+    @property
+    def has_mpi(self) -> bool:
+        """Whether ranks talk through MPI, and not through TCP and a framework."""
+        return False
 
     def run(self, job: JobSpec) -> JobResult:
         """Run a job. If it does not finish, raise Failed with the findings, so that no check can overlook them."""
@@ -66,8 +74,54 @@ class Validation(Target, Generic[R]):
     def must_use_gpus(self) -> bool:
         return self.options.gpus != 0 and bool(self.options.gpus or self.gpu_hosts())
 
-    def hosts_without_tensorflow(self) -> list[str]:
-        return sorted({worker.host for worker in self.runner.workers() if not worker.has_tensorflow})
+    def frameworks(self) -> list[str]:
+        """The frameworks to prove: those that every worker has, or of them the one that was asked for."""
+        return [name for name in self._wanted_frameworks() if not self._hosts_without(name)]
+
+    def require_frameworks(self, must: bool) -> list[str]:
+        """The frameworks to prove. If there is none, raises CouldNotCheck if one `must` be, or else NotChecked."""
+        if found := self.frameworks():
+            return found
+        why, hosts = self._why_no_framework()
+        if must or self.options.framework:
+            raise CouldNotCheck(f"{why}.", "Install it, or name another Python with --python or --image.")
+        raise NotChecked(why, hosts)
+
+    def usable_gpus(self, framework: str) -> Counter[str]:
+        """How many GPUs of each host a framework's collectives and training use."""
+        results = self.measured[GpuResults]
+        return Counter(host for host, _ in results.proven if framework in results.frameworks)
+
+    def seat_arguments(self, framework: str) -> list[str]:
+        """For a program whose ranks each take one of the usable GPUs, if there are any."""
+        spared = [f"--spare={uuid}" for _, uuid in self.measured[GpuResults].in_use]
+        return [f"--framework={framework}", *(["--gpu", *spared] if self.usable_gpus(framework) else [])]
+
+    def _wanted_frameworks(self) -> list[str]:
+        return [name for name in TITLES if self.options.framework in (None, name)]
+
+    def _hosts_without(self, name: str) -> list[str]:
+        known = [(worker.host, worker.frameworks) for worker in self.runner.workers() if worker.frameworks is not None]
+        return sorted({host for host, frameworks in known if name not in frameworks})
+
+    def _why_no_framework(self) -> tuple[str, list[str]]:
+        lacking = {name: self._hosts_without(name) for name in self._wanted_frameworks()}
+        parts = [
+            f"no {' or '.join(TITLES[name] for name in names)} on {listing(list(hosts))}"
+            for hosts, names in grouped({name: tuple(hosts) for name, hosts in lacking.items()}).items()
+        ]
+        return f"there is {', and '.join(parts)}", sorted({host for hosts in lacking.values() for host in hosts})
+
+    def _framework_gaps(self) -> Iterator[Gap]:
+        options, proven = self.options, self.frameworks()
+        if not proven and (self.training_data() or options.framework):
+            why, hosts = self._why_no_framework()
+            what = TITLES[options.framework] if options.framework else "training on --data"
+            yield Gap(what=what, why=why, hosts=hosts, required=True)
+        for name in (name for name in TITLES if proven and name not in proven):
+            if any(name in (worker.frameworks or ()) for worker in self.runner.workers()):
+                why = "left out by --framework" if options.framework else "not every worker has it"
+                yield Gap(what=TITLES[name], why=why, hosts=self._hosts_without(name))
 
     def review(self, check_id: str, outcome: Outcome) -> None:
         outcome.findings[:0] = self._pending_findings
@@ -79,23 +133,23 @@ class Validation(Target, Generic[R]):
         return list({(gap.what, gap.why): gap for gap in self._gaps}.values())
 
     def gaps(self) -> list[Gap]:
-        gaps, computed = self.left_out(), self.measured[GpuResults].computed
-        if self.must_use_gpus() and not (computed or self.measured[Convolutions].on_a_gpu):
+        gaps, results = self.left_out(), self.measured[GpuResults]
+        if self.must_use_gpus() and not results.computed:
             why = "no GPU ran a computation; to prove the CPUs alone, pass --gpus 0"
             gaps.append(Gap(what="GPUs", why=why, hosts=self.gpu_hosts(), required=True))
-        elif computed and (idle := self._idle_gpus()):
+        elif results.computed and (idle := self._idle_gpus()):
             gaps.append(Gap(what=counted(idle.total(), "GPU"), why="nothing computed there", hosts=sorted(idle)))
         elif self.options.gpus == 0 and self.gpu_hosts():
             gaps.append(Gap(what="GPUs", why="left out by --gpus 0", hosts=self.gpu_hosts()))
-        if self.training_data() and (lacking := self.hosts_without_tensorflow()):
-            why = f"there is no TensorFlow on {listing(lacking)}"
-            gaps.append(Gap(what="training on --data", why=why, hosts=lacking, required=True))
-        return gaps
+        if self.options.soak and not results.computed:
+            gaps.append(Gap(what="--soak", why="no GPU was loaded", required=True))
+        return [*gaps, *self._framework_gaps()]
 
     def _idle_gpus(self) -> Counter[str]:
         listed = Counter({worker.host: worker.gpus for worker in self.runner.workers()})
-        computed = Counter(host for host, _ in self.measured[GpuResults].computed)
-        return (listed | self.measured[GpuInventory].counts) - computed
+        results = self.measured[GpuResults]
+        accounted = Counter(host for host, _ in [*results.computed, *results.in_use])
+        return (listed | self.measured[GpuInventory].counts) - accounted
 
     def close(self) -> None:
         self.runner.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import re
 import subprocess
@@ -14,7 +15,8 @@ PROGRAM = "program"
 
 
 def main(arguments: list[str]) -> None:
-    with os.fdopen(os.memfd_create(PROGRAM, 0), "wb", closefd=False) as file:  # /tmp may be noexec
+    in_memory = ctypes.CDLL(None).memfd_create(PROGRAM.encode(), 0)  # conda's Python lacks os.memfd_create
+    with os.fdopen(in_memory, "wb", closefd=False) as file:  # /tmp may be noexec
         file.write(source(f"shipped/{PROGRAM}"))
         command = [f"/proc/self/fd/{file.fileno()}"]
     # The launcher talks to a rank through a descriptor that it must inherit.

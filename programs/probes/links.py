@@ -158,7 +158,7 @@ def paths_carry_data(partners: list[int], hosts: list[str], seconds: float) -> b
     ports = team.allgather(tcp.answer(tcp.server("", 0), host()))
 
     def call(peer: int) -> Any:
-        return tcp.dial(team.split(team.peers()[peer])[0] or "", ports[peer], hosts[peer], seconds)
+        return tcp.dial(tcp.split(team.peers()[peer])[0] or "", ports[peer], hosts[peer], seconds)
 
     late = Dialled(stage="send", error="ETIMEDOUT", mtu=0)
     results = [one or late for one in at_once(call, partners, 4 * seconds)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import json
 import os
 import shutil
 import signal
@@ -13,13 +12,14 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from ..runtime import team
+from ..runtime import tcp, team
 from ..runtime.records import KILLED, MARKER, RAISED, Raised, host
 from ..runtime.redaction import redact
+from ..runtime.variables import launcher_variables
 from ..supervisor import library, processes
 from ..supervisor.bootstrap import mpi_rank
 from ..supervisor.output import Lines
-from ..supervisor.rank import Rank, team_variables
+from ..supervisor.rank import Rank
 
 SHIPPED = "script"
 GRACE_SECONDS = 0.4
@@ -44,8 +44,9 @@ def _run(scratch: Path, name: str, stopped: threading.Event) -> Raised | None:
     if not Path(name).is_absolute():
         script.parent.mkdir()
         script.write_bytes(library.source(f"shipped/{SHIPPED}"))
-    number, workers = _place()
-    variables = {**os.environ, **team_variables(number, workers, [team.split(one)[0] for one in workers])}
+    # MPI cannot be asked for the rank, since only the script may start it.
+    number, workers = mpi_rank() if team.is_mpi() else team.rank(), team.workers()
+    variables = launcher_variables(number, workers, [tcp.split(one)[0] for one in workers], os.environ)
     variables = library.for_python(variables, sys.executable, library.unpack(scratch / "library"))
     records = Path(os.environ.get("CLUSTERPROOF_RECORDS", scratch), f"rank-{number}")
     lines = Lines(f"[{host()}:{number}] ", (), unfinished_seconds=1)  # silence counts as a hang here
@@ -62,13 +63,6 @@ def _run(scratch: Path, name: str, stopped: threading.Event) -> Raised | None:
         with suppress(OSError):
             shutil.move(str(stack), records.parent)
     return failure
-
-
-def _place() -> tuple[int, list[str]]:
-    """This rank, and an address and a free port of each. MPI cannot be asked, since only the script may start it."""
-    if not team.is_mpi():
-        return team.rank(), json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"]
-    return mpi_rank(), json.loads(os.environ["CLUSTERPROOF_PORTS"])
 
 
 def _show(lines: bytes) -> None:

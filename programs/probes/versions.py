@@ -9,6 +9,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from ..frameworks import TITLES
 from ..runtime import team
 from ..runtime.records import Kind, Record
 from .traits import libraries, start_up_hooks
@@ -34,7 +35,7 @@ def main(arguments: list[str]) -> None:
     except Exception as failure:
         first = failure.__context__ or failure  # NumPy wraps the reason in a page of advice
         error = f"{type(first).__name__}: {first}"
-    packages = {name: _version(name) for name in ("mpi4py", "numpy", "tensorflow")}
+    packages = {name: _version(name) for name in ("mpi4py", "numpy", *TITLES)}
     loaded = {**start_up_hooks(), **libraries()}
     VERSIONS.emit(
         Versions(python=platform.python_version(), packages=packages, library=library, error=error, loaded=loaded)
@@ -42,7 +43,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _version(name: str) -> str | None:
-    """A package's version, from the name of its metadata folder: importing TensorFlow would take seconds."""
+    """A package's version, from the name of its metadata folder: importing a framework would take seconds."""
     spec = find_spec(name)
     if spec is None or spec.origin is None:
         return None

@@ -26,7 +26,7 @@ def main() -> None:
         print(trace, file=sys.stderr)
         sys.stdout.flush()
         sys.stderr.flush()
-        # A normal exit would wait in MPI_Finalize, or in TensorFlow's shutdown, for peers that wait for us.
+        # A normal exit would wait in MPI_Finalize, or in a framework's shutdown, for peers that wait for us.
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
             mpi.COMM_WORLD.Abort(1)

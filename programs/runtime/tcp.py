@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from typing import TypedDict
+from urllib.parse import urlsplit
 
 from .tools import at_once, error_name, text
 
@@ -50,6 +51,11 @@ def free_ports(count: int, ports: list[int] | None, loopback: bool = False) -> l
 
 def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split(address: str) -> tuple[str | None, int]:
+    parts = urlsplit(f"//{address}")
+    return parts.hostname, parts.port or 0
 
 
 def answer(listener: socket.socket, greeting: str) -> int:

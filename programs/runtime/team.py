@@ -14,7 +14,6 @@ import time
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from . import tcp
 from .records import PROGRESS, UNREACHABLE
@@ -71,7 +70,7 @@ def allgather(value: T) -> list[T]:
 
 def connect(peer: int, segment: int = 0) -> socket.socket:
     """A connection to a rank that calls `accept`, with packets of at most `segment` bytes if that is given."""
-    family, _, _, _, address = socket.getaddrinfo(*split(peers()[peer]), type=socket.SOCK_STREAM)[0]
+    family, _, _, _, address = socket.getaddrinfo(*tcp.split(peers()[peer]), type=socket.SOCK_STREAM)[0]
     connection = socket.socket(family)
     if segment:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, segment)
@@ -94,18 +93,27 @@ def accept() -> tuple[int, socket.socket]:
 
 
 def meet() -> None:
-    """Wait until every rank reaches every other. TensorFlow would hang silently on a peer behind a firewall."""
+    """Wait until every rank reaches every other. A framework would hang silently on a peer behind a firewall."""
     if len(peers()) > 1:
         listener(peers()[rank()])
         _wait_for_peers(peers())
 
 
-def tf_config() -> str:
-    """Under mpiexec: a TF_CONFIG for the job's ranks, once each has reached every other at its address in it."""
-    with tcp.server("", 0) as held:
-        workers = allgather(f"{os.environ['CLUSTERPROOF_ADDRESS']}:{held.getsockname()[1]}")
-        _wait_for_peers(workers)
-    return json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank()}})
+def workers() -> list[str]:
+    """An address and a free port for each rank, at which a framework may listen. Empty if the runner gave none."""
+    return os.environ.get("CLUSTERPROOF_WORKERS", "").split()
+
+
+def set_launcher_variables() -> None:
+    """Give this process what a rank of the user's job would get."""
+    from .variables import launcher_variables
+
+    addresses = workers()
+    if not addresses:
+        with tcp.server("", 0) as held:
+            addresses = allgather(tcp.join(os.environ.get("CLUSTERPROOF_ADDRESS", "localhost"), held.getsockname()[1]))
+            _wait_for_peers(addresses)
+    os.environ.update(launcher_variables(rank(), addresses, [tcp.split(one)[0] for one in addresses], os.environ))
 
 
 def _wait_for_peers(addresses: list[str]) -> None:
@@ -135,7 +143,7 @@ def unreachable(addresses: list[str]) -> dict[str, str]:
 
 def _dial(address: str) -> str:
     try:
-        socket.create_connection(split(address), 3).close()
+        socket.create_connection(tcp.split(address), 3).close()
     except socket.gaierror:
         return "its name does not resolve"
     except (OSError, ValueError) as error:
@@ -143,17 +151,12 @@ def _dial(address: str) -> str:
     return ""
 
 
-def split(address: str) -> tuple[str | None, int]:
-    parts = urlsplit(f"//{address}")
-    return parts.hostname, parts.port or 0
-
-
 @lru_cache(maxsize=None)
 def listener(own: str) -> socket.socket:
     """The socket that the runner bound and passed to this process, or else a new one on this rank's port."""
     if "CLUSTERPROOF_LISTENER" in os.environ:
         return socket.socket(fileno=int(os.environ["CLUSTERPROOF_LISTENER"]))
-    return tcp.server("", split(own)[1])
+    return tcp.server("", tcp.split(own)[1])
 
 
 @lru_cache(maxsize=None)

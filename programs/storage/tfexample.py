@@ -1,8 +1,8 @@
-"""Just enough of the tf.train.Example wire format to write one and to tell its layout, without protobuf."""
+"""Just enough of the tf.train.Example wire format to write one, read one and tell its layout, without protobuf."""
 
 from __future__ import annotations
 
-from typing import Tuple
+from typing import Iterator, Tuple
 
 # For each feature: its name, its kind, and its length.
 Layout = Tuple[Tuple[str, str, int], ...]
@@ -40,6 +40,33 @@ def layout(payload: bytes) -> Layout | None:
     except (IndexError, KeyError, ValueError):
         return None
     return tuple(sorted(features)) or None
+
+
+def decode(payload: bytes) -> dict[str, tuple[str, list[bytes]]]:
+    """Each feature's kind and values. Numbers stay as they are on the wire: floats of four bytes, and varints."""
+    features: dict[str, tuple[str, list[bytes]]] = {}
+    try:
+        for entry in (entry for tag, part in _fields(payload) if tag == 0x0A for _, entry in _fields(part)):
+            fields = dict(_fields(entry))
+            for tag, values in _fields(fields.get(0x12, b"")):
+                features[fields[0x0A].decode()] = _KINDS[tag], [value for _, value in _fields(values)]
+    except (LookupError, ValueError):
+        return {}
+    return features
+
+
+def _fields(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """The tag and content of each field of a message."""
+    position = 0
+    while position < len(data):
+        tag, start = data[position], position + 1
+        if tag == 0x0D:  # a float that is not packed
+            position = start + 4
+        elif tag == 0x08:  # or an integer
+            position = next((at for at in range(start, len(data)) if data[at] < 128), len(data)) + 1
+        else:
+            start, position = _span(data, position, len(data))
+        yield tag, data[start:position]
 
 
 def _feature(data: bytes, position: int, end: int) -> tuple[str, str, int]:

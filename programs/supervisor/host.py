@@ -11,14 +11,15 @@ import threading
 import time
 from pathlib import Path
 
-from ..runtime import leftovers, tcp, team
+from ..runtime import leftovers, tcp
 from ..runtime.redaction import secret_values
+from ..runtime.variables import launcher_variables
 from . import bootstrap, environment, library, link, preparation, processes, seats
 from .channel import Channel, Stopped
 from .copies import Copy
 from .link import Message
 from .output import Lines
-from .rank import Rank, team_variables
+from .rank import Rank
 from .records import Job, Launch
 
 TOLD_TO_END, LAUNCHER_ENDED = "its host or pod was told to stop", "mpiexec ended it"
@@ -94,15 +95,19 @@ class Supervisor:
             variables = {
                 **(environment.mpi_variables() if "requirements" in self.launch else {}),
                 **(seat.environment if seat else os.environ),
-                **team_variables(number, start["workers"], start["groups"]),
                 "CLUSTERPROOF_JOB": self.job["id"],
                 "CLUSTERPROOF_RESTARTS": str(start["restarts"]),
+                "CLUSTERPROOF_MAX_RESTARTS": str(self.job["restarts"]),
             }
+            variables = launcher_variables(number, start["workers"], start["groups"], variables)
             if {"http_proxy", "https_proxy", "grpc_proxy"} & set(variables):  # TensorFlow would ask it for its peers
-                variables["no_grpc_proxy"] = ",".join({team.split(one)[0] or "" for one in start["workers"]})
+                variables["no_grpc_proxy"] = ",".join({tcp.split(one)[0] or "" for one in start["workers"]})
             variables = library.for_python({**variables, **given}, self.python, hook)
             if gpus:
                 variables.update(CUDA_VISIBLE_DEVICES=gpus[local], CLUSTERPROOF_EVERY_GPU=",".join(gpus))
+                variables.setdefault(
+                    "JAX_LOCAL_DEVICE_IDS", "0"
+                )  # or it may choose by Open MPI's or Slurm's local rank
             lines = Lines(f"[{self.channel.host}:{number}] ", self.secrets)
             rank = Rank(number, lines, lambda data: self.channel.send("output", data), self.scratch / str(number))
             os.sched_setaffinity(0, seat.cpus if seat else own_cpus)  # the rank inherits it

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any, Callable, Dict
 
-from ..runtime import team
+from ..runtime import tcp
 
 CUT_SECONDS = 30
 Message = Dict[str, Any]  # its `kind`, its fields, and its bytes as `data`
@@ -70,7 +70,7 @@ def watch(address: str, patience: float, on_cut: Callable[[str, str], None]) -> 
     """
 
     def wait() -> None:
-        with suppress(OSError), socket.create_connection(team.split(address), 10) as connection:
+        with suppress(OSError), socket.create_connection(tcp.split(address), 10) as connection:
             connection.settimeout(None)
             keep_alive(connection, patience)
             try:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
-from ..runtime import team, tools
+from ..runtime import tools
 from ..runtime.records import Raised
 from ..runtime.tools import text
 from . import processes
@@ -127,21 +127,3 @@ def _signal_of(code: int, output: str) -> int:
         ):  # dash, bash
             return code - 128
     return max(-code, 0)
-
-
-def team_variables(rank: int, workers: Sequence[str], groups: Sequence[object]) -> dict[str, str]:
-    """What TensorFlow and torchrun tell a rank. `workers` has each rank's address and port, and `groups` its node."""
-    address, port = team.split(workers[0])
-    nodes = list(dict.fromkeys(groups))
-    variables = {
-        "RANK": rank,
-        "WORLD_SIZE": len(workers),
-        "LOCAL_RANK": groups[:rank].count(groups[rank]),
-        "LOCAL_WORLD_SIZE": groups.count(groups[rank]),
-        "GROUP_RANK": nodes.index(groups[rank]),
-        "GROUP_WORLD_SIZE": len(nodes),
-        "MASTER_ADDR": address,
-        "MASTER_PORT": port,  # a job uses either TensorFlow's first port or this one
-        "TF_CONFIG": json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}}),
-    }
-    return {name: str(value) for name, value in variables.items()}

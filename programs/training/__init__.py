@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import argparse
 
+from .. import frameworks
+
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="training", description=__doc__)
-    parser.add_argument(
-        "--team",
-        choices=["solo", "mpi", "strategy"],
-        help="how gradients are summed; by default as the job was started",
-    )
-    parser.add_argument("--gpu", action="store_true", help="take a GPU, and ask for NCCL")
+    frameworks.add_arguments(parser)
     parser.add_argument("--steps", type=int, help="the last step; by default 300, or one epoch if that is more")
     parser.add_argument("--batch", type=int, default=96, help="global batch; raised to one example a worker")
     parser.add_argument("--seed", type=int, default=0)
@@ -25,8 +22,7 @@ def main(arguments: list[str]) -> None:
     if settings.checkpoint_every < 1:
         parser.error("--checkpoint-every must be at least 1")
 
-    from ..frameworks.tensorflow import assigned_device  # loads TensorFlow, which takes seconds
     from .loop import train
 
-    with assigned_device(settings.gpu) as device:
-        train(settings, device)
+    with frameworks.take_seat(settings.framework, settings.gpu, settings.spare) as seat:
+        train(settings, seat)

@@ -10,7 +10,8 @@ class _Training(Record):
     size: int
     device: str
     gpu: str  # its UUID
-    tensorflow: str
+    framework: str
+    version: str
     first_step: int
     steps: int
     batch: int
@@ -35,4 +36,14 @@ class Training(_Training, total=False):
     sample_accuracy: float
 
 
+class Loader(Record):
+    """How a data loader with worker processes fared."""
+
+    needed: int  # bytes of /dev/shm, for all the ranks that share it
+    free: int
+    total: int
+    error: str
+
+
+LOADER: Kind[Loader] = Kind("loader")
 TRAINING: Kind[Training] = Kind("training")

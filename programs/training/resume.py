@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from ..checkpoints import Checkpoints
-from ..frameworks.tensorflow import tf
+from ..probes.collectives import Communicator
 from .dataset import Examples, Schedule
 from .model import State
-from .teams import Solo
 
 
 class Saver:
-    def __init__(self, location: str, team: Solo, training: Examples, schedule: Schedule) -> None:
+    def __init__(self, location: str, team: Communicator, training: Examples, schedule: Schedule) -> None:
         # A folder for each combination of data and schedule: a run neither resumes from another's nor prunes it.
         run = hashlib.sha256(f"{schedule.batch} {schedule.seed}".encode())
         run.update(training.images)
@@ -42,5 +41,5 @@ class Saver:
                     state = State(found.step, *(np.load(Path(folder, f"{name}.npy")) for name in State._fields[1:]))
         packed = np.concatenate([np.array(divmod(state.step, 1 << 16), np.float32), state.weights, state.velocity])
         # Broadcast by summing: the other ranks add -0.0, which changes no bit.
-        packed = self.team.summed(tf.identity)(packed if self.team.rank == 0 else np.full_like(packed, -0.0))
+        packed = self.team.sum(packed if self.team.rank == 0 else np.full_like(packed, -0.0))
         return State(int(packed[0]) << 16 | int(packed[1]), *np.split(packed[2:], 2))

@@ -1,4 +1,4 @@
-"""Examples out of a user's TFRecords, through tf.data.
+"""Examples out of a user's TFRecords.
 
 Every worker reads every file and the schedule shards by example, so there may be fewer files than workers.
 """
@@ -6,21 +6,22 @@ Every worker reads every file and the schedule shards by example, so there may b
 from __future__ import annotations
 
 import tempfile
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
 
-from ..frameworks.tensorflow import tf
+from ..frameworks import Framework
 from ..probes.tfrecord_survey import split_shards_and_notes
 from ..runtime.records import PROGRESS
 from ..storage import Folder, open_store, tfexample
 from ..storage.images import shape_of
-from ..storage.tfrecord import compression_of
 from .dataset import DIGITS, SIDE, Examples, Unusable
 
 MOST_EXAMPLES = 100_000  # 78 MB on each worker
-BATCH_BYTES = 16 << 20
+BATCH_BYTES, BATCH_EXAMPLES = 16 << 20, 4096
+_SIDES = "height", "width"
 _PICTURES = (
     b"\x89PNG\r\n",
     b"\xff\xd8\xff\xe0",
@@ -31,20 +32,20 @@ _PICTURES = (
 )
 
 
-def load(location: str, image: str, label: str) -> Examples:
+def load(framework: Framework, location: str, image: str, label: str) -> Examples:
     """Load the examples, with images of any size and colour converted to 28 x 28 grey."""
     images, labels = [], []
     for name, path in _local_files(location):
         try:
-            for pixels, classes in _batches(path, image, label):
+            for pixels, classes in _batches(framework, path, image, label):
                 PROGRESS.emit({"stage": "reading"})
                 images.append(pixels)
                 labels.append(classes)
                 if sum(map(len, labels)) >= MOST_EXAMPLES:
                     return _examples(images, labels)
-        except (tf.errors.InvalidArgumentError, ValueError) as error:
+        except ValueError as error:
             raise Unusable(f"{name}: {error}") from None
-        except tf.errors.OpError as error:
+        except OSError as error:
             raise ValueError(f"{name}: {error}") from None
     if not labels:
         raise ValueError(f"{location} holds no TFRecords; `clusterproof data convert sample DST` makes some")
@@ -59,7 +60,7 @@ def _examples(images: list[Any], labels: list[Any]) -> Examples:
 
 
 def _local_files(location: str) -> Iterator[tuple[str, Path]]:
-    """Each data file's name and local path. TensorFlow cannot open s3:// or abfss://, so those are downloaded."""
+    """Each data file's name and local path. Files at s3:// or abfss:// are downloaded."""
     store = open_store(location)
     with tempfile.TemporaryDirectory(prefix="clusterproof-") as scratch:
         for name in split_shards_and_notes(store.files())[0]:
@@ -70,59 +71,68 @@ def _local_files(location: str) -> Iterator[tuple[str, Path]]:
                 yield store.path(name), Path(scratch, "shard")
 
 
-def _batches(path: Path, image: str, label: str) -> Iterator[tuple[Any, Any]]:
-    with path.open("rb") as file:
-        compression = compression_of(file.read(12))
-    dataset = tf.data.TFRecordDataset(str(path), compression)
-    largest = max((len(record.numpy()) for record in dataset.take(16)), default=0)
-    for records in dataset.batch(4096 if largest <= 4096 else max(1, BATCH_BYTES // largest)):
-        layout = {name: (kind, length) for name, kind, length in tfexample.layout(records[0].numpy()) or ()}
-        for name in (image, label):
-            if name not in layout:
-                raise ValueError(f"its examples have no feature {name!r}, only {sorted(layout)}")
-        spec = {name: _spec(*layout[name]) for name in (image, label)}
-        sides = [name for name in ("height", "width") if layout.get(name) == ("int64", 1)]
-        spec = {**{name: tf.io.FixedLenFeature([1], tf.int64, [0]) for name in sides}, **spec}
-        parsed = tf.io.parse_example(records, spec)
-        sizes = np.hstack([parsed[name] for name in sides]).tolist() if len(sides) == 2 else [[]] * len(records)
-        yield _pixels(parsed[image].numpy(), sizes), _classes(parsed[label].numpy(), label)
+def _batches(framework: Framework, path: Path, image: str, label: str) -> Iterator[tuple[Any, Any]]:
+    records = framework.records(path)
+    first = list(islice(records, 16))
+    size = min(BATCH_EXAMPLES, BATCH_BYTES // max([1, *map(len, first)]) or 1)
+    remaining = map(tfexample.decode, chain(first, records))
+    while examples := list(islice(remaining, size)):
+        has_sides = all(one.get(side, ("",))[0] == "int64" for one in examples for side in _SIDES)
+        sizes = np.hstack([_column(examples, side) for side in _SIDES]).tolist() if has_sides else [[]] * len(examples)
+        yield _pixels(framework, _column(examples, image), sizes), _classes(_column(examples, label), label)
 
 
-def _spec(kind: str, length: int) -> Any:
-    if kind == "bytes":
-        return tf.io.FixedLenFeature([], tf.string)
-    return tf.io.FixedLenFeature([length], tf.float32 if kind == "float" else tf.int64)
+def _column(examples: list[dict[str, tuple[str, list[bytes]]]], name: str) -> Any:
+    """One feature of all the examples: a row of numbers for each, or a byte string."""
+    for example in examples:
+        if name not in example:
+            raise ValueError(f"its examples have no feature {name!r}, only {sorted(example)}")
+    kinds, values = zip(*(example[name] for example in examples))
+    if set(kinds) == {"bytes"} and {len(one) for one in values} == {1}:
+        return np.array([one[0] for one in values], object)
+    read = {"float": lambda raw: np.frombuffer(raw, "<f4"), "int64": _varints}.get(kinds[0])
+    rows = [read(b"".join(one)) for one in values] if read and len(set(kinds)) == 1 else []
+    if len({len(row) for row in rows}) != 1 or not len(rows[0]):
+        raise ValueError(f"feature {name!r} is neither one byte string nor the same number of values in each example")
+    return np.stack(rows)
 
 
-def _pixels(values: Any, sizes: list[list[int]]) -> Any:
+def _varints(raw: bytes) -> Any:
+    """Protobuf's integers: seven bits to a byte, lowest first, and the top bit set on all but the last."""
+    data = np.frombuffer(raw, np.uint8)
+    starts = np.flatnonzero(np.append(True, data < 128)[:-1])
+    places = np.arange(len(data)) - np.repeat(starts, np.diff(starts, append=len(data)))
+    return np.add.reduceat((data & 127).astype(np.int64) << 7 * places, starts)
+
+
+def _pixels(framework: Framework, values: Any, sizes: list[list[int]]) -> Any:
     """A batch as 28 x 28 grey images. `sizes` has each one's height and width, or nothing if they are unknown."""
     if values.dtype == object:
-        return np.stack([_decode(value, sizes[index]) for index, value in enumerate(values)])
+        return np.stack([_decode(framework, value, sizes[index]) for index, value in enumerate(values)])
     if values.dtype == np.float32 and values.min() < 0:  # centred or standardised
         values = (values - values.min()) * 255 / (np.ptp(values) or 1)
     elif values.dtype == np.float32 and values.max() <= 1:
         values = values * 255
-    return _reshaped(values.round().clip(0, 255).astype(np.uint8), sizes[0])
+    return _reshaped(framework, values.round().clip(0, 255).astype(np.uint8), sizes[0])
 
 
-def _decode(value: bytes, size: list[int]) -> Any:
+def _decode(framework: Framework, value: bytes, size: list[int]) -> Any:
     # A bitmap's header holds its length, which tells it from raw pixels that begin with the same two bytes.
     if value.startswith((*_PICTURES, b"BM" + len(value).to_bytes(4, "little"))):
-        channels = 3 if value.startswith((b"GIF", b"BM")) else 1  # these two do not decode to grey
-        return _resized_to_grey(tf.io.decode_image(value, channels=channels, expand_animations=False).numpy()[None])[0]
-    return _reshaped(np.frombuffer(value, np.uint8)[None], size)[0]
+        return _resized_to_grey(framework, framework.decode_image(value)[None])[0]
+    return _reshaped(framework, np.frombuffer(value, np.uint8)[None], size)[0]
 
 
-def _reshaped(rows: Any, size: list[int]) -> Any:
+def _reshaped(framework: Framework, rows: Any, size: list[int]) -> Any:
     shape = shape_of(rows.shape[1], *size)
     if not shape:
         raise ValueError(f"an image has {rows.shape[1]} values, which make no rectangle, and is not a PNG or JPEG")
-    return _resized_to_grey(rows.reshape(-1, *shape))
+    return _resized_to_grey(framework, rows.reshape(-1, *shape))
 
 
-def _resized_to_grey(images: Any) -> Any:
+def _resized_to_grey(framework: Framework, images: Any) -> Any:
     if images.shape[1:3] != (SIDE, SIDE):
-        images = tf.image.resize(images, (SIDE, SIDE), "area").numpy()
+        images = framework.resize(images, SIDE)
     return images.mean(axis=3).astype(np.uint8)
 
 

@@ -27,8 +27,8 @@ class Catalog(BaseModel):
     images_without_gpu_support: re.Pattern[str]
     unsupported_gpus: list[str]
     regions: list[str]
-    first_runtime_untested: int
-    runtimes: dict[str, str]
+    runtime_with_untested_tensorflow: int
+    runtimes: list[str]
     sizes: dict[str, Size]
 
     def spelling(self, size: str) -> str:

@@ -155,7 +155,9 @@ class DatabricksConfig(AzureConfig):
     vm_size: values.VmSize = Field("Standard_NC4as_T4_v3", description="The size of the driver and of each worker.")
     workers: int = Field(2, ge=1, le=1000, description="How many workers. Barrier stages forbid autoscaling.")
     gpus_per_worker: int | None = Field(None, ge=1, description="GPUs that a task takes. Left out, all of its node's.")
-    runtime: values.Runtime = Field("17.3.x-gpu-ml-scala2.13", description="A GPU ML runtime that has TensorFlow.")
+    runtime: values.Runtime = Field(
+        "17.3.x-gpu-ml-scala2.13", description="A GPU ML runtime. From 19 on, they have PyTorch alone."
+    )
     spot: bool = Field(False, description="Run the workers, but not the driver, on spot VMs where there are any.")
     auto_termination_minutes: int = Field(30, ge=0, le=10000, description="Stop after this long idle; 0 is never.")
     catalog: values.CatalogName | None = Field(None, description="The catalog to create. Left out, a unique name.")

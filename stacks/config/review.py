@@ -151,16 +151,17 @@ def software_suits(config: Config) -> Iterator[Finding]:
 
 def _runtime(key: str) -> Iterator[Finding]:
     version = key.partition(".x-")[0]
-    major = int(version.partition(".")[0])
-    removed_in = min(int(name) for name, tensorflow in CATALOG.runtimes.items() if not tensorflow)
-    wanted, fix = "a GPU ML runtime that has TensorFlow", f"Use {DatabricksConfig.model_fields['runtime'].default}."
-    if "-gpu-ml-" not in key or "photon" in key or major >= removed_in:
-        yield _objection("runtime-unsuitable", f"runtime is {key}, which has no TensorFlow for GPUs", wanted, fix)
-    elif major >= CATALOG.first_runtime_untested:
+    wanted, fix = "a GPU ML runtime", f"Use {DatabricksConfig.model_fields['runtime'].default}."
+    if "-gpu-ml-" not in key or "photon" in key:
+        found = f"runtime is {key}, which has neither TensorFlow nor PyTorch for GPUs"
+        yield _objection("runtime-unsuitable", found, wanted, fix)
+    elif int(version.partition(".")[0]) == CATALOG.runtime_with_untested_tensorflow:
         found = f"runtime is {key}, whose TensorFlow Databricks no longer keeps in step with its CUDA"
-        yield _objection("runtime-unsuitable", found, wanted, fix, "warn")
-    elif version not in CATALOG.runtimes:
-        found = f"runtime is {key}, which is not a long-term release that the catalog knows"
+        yield _objection(
+            "runtime-unsuitable", found, wanted, f"For PyTorch, that is harmless. Otherwise: {fix}", "warn"
+        )
+    elif version not in CATALOG.runtimes and version.removesuffix(".0") not in CATALOG.runtimes:
+        found = f"runtime is {key}, which is not a release that the catalog knows"
         yield _objection("runtime-unsuitable", found, wanted, fix, "warn")
 
 

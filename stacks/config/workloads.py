@@ -26,6 +26,11 @@ def _not_reserved(name: str) -> str:
     return name
 
 
+def shm_size(gpus: int) -> str:
+    """Each GPU's rank has its own data loader, which passes its batches through /dev/shm."""
+    return f"{2 * max(gpus, 1)}Gi"
+
+
 def gibibytes(size: str) -> float:
     return int(size[:-2]) * {"Mi": 1 / 1024, "Gi": 1, "Ti": 1024}[size[-2:]]
 
@@ -83,7 +88,9 @@ class Jupyter(Section):
     gpus: int = Field(1, ge=0, le=16, description="GPUs for the notebook; 0 runs it on the CPU.")
     cpu: Cores = Field("500m", description="Cores reserved for the notebook. It may use more.")
     memory: Size = Field("8Gi", description="Memory reserved for the notebook, and its limit.")
-    shm: Size = Field("2Gi", description="The size of /dev/shm. What is written there counts as memory.")
+    shm: Size | None = Field(
+        None, description="The size of /dev/shm. Left out, 2Gi for each GPU. What is written there counts as memory."
+    )
     node_port: int | None = Field(
         None, ge=1, le=65535, description=f"Serve on this port of every node; true means {DEFAULT_NODE_PORT}."
     )
@@ -124,7 +131,7 @@ class Workloads(Section):
         True, description="Create the namespace and enforce `restricted` Pod Security in it; false uses it as it is."
     )
     namespace: Name = Field("clusterproof", description="The namespace of the notebook and of training.")
-    image: Image = Field(DEFAULT_IMAGE, description="An image with TensorFlow and `jupyter notebook`.")
+    image: Image = Field(DEFAULT_IMAGE, description="An image with TensorFlow or PyTorch, and `jupyter notebook`.")
     image_pull_secret: DnsName | None = Field(None, description="A Secret in the namespace for pulling the image.")
     jupyter: Jupyter = Field(Jupyter(), description="The notebook's resources, and how it is reached.")
     storage: Storage = Field(Storage(), description="The volume for notebooks and checkpoints.")

@@ -1,4 +1,4 @@
-"""Jupyter with TensorFlow, under the `restricted` Pod Security level."""
+"""Jupyter, under the `restricted` Pod Security level."""
 
 import base64
 import secrets
@@ -7,7 +7,7 @@ import pulumi
 import pulumi_kubernetes as k8s
 from clusterproof.programs.supervisor import library
 
-from ..config.workloads import Jupyter
+from ..config.workloads import Jupyter, shm_size
 from . import idle
 from .ownership import owned
 from .placement import Placement
@@ -95,7 +95,10 @@ class Notebook(pulumi.ComponentResource):
                 {"name": "notebooks", "persistent_volume_claim": {"claim_name": claim}},
                 {"name": "home", "empty_dir": {}},
                 {"name": "library", "config_map": {"name": checkpoints.metadata.name, "items": items}},
-                {"name": "shm", "empty_dir": {"medium": "Memory", "size_limit": settings.shm}},
+                {
+                    "name": "shm",
+                    "empty_dir": {"medium": "Memory", "size_limit": settings.shm or shm_size(settings.gpus)},
+                },
             ],
         }
         annotations: dict[str, pulumi.Input[str]] = {

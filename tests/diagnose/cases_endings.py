@@ -51,7 +51,7 @@ def blocked(pairs, hosts, error="timed out", says="firewall"):
 
 DONE = ended("done", said("finished"))
 ECHO = raised("a", "Exception: Other MPI error", "mpi4py.MPI.")
-JOINING = said("progress", stage="joining", team="strategy")
+JOINING = said("progress", stage="joining", team="tensorflow")
 WRONG = said("mismatch", "b", operation="Bcast", bytes=8, rank=1, got=1.5, element=0, expected=1.0, sender="")
 LATE_DNS = [said("unreachable", "a", rank=0, address="a:1", errors=errors)[0] for errors in ({"b:1": "no name"}, {})]
 

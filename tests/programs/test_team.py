@@ -1,6 +1,5 @@
 """Real processes that meet over TCP, as on Kubernetes and Spark."""
 
-import json
 import os
 import socket
 import subprocess
@@ -28,8 +27,8 @@ def team_of(folder, hosts, *program):
 
     def start(rank, **more):
         place = {"RANK": rank, "SIZE": len(hosts), "PEERS": " ".join(addresses[::2]), "HOST": hosts[rank]}
-        config = {"cluster": {"worker": addresses[1::2]}, "task": {"type": "worker", "index": rank}}
-        env = {f"CLUSTERPROOF_{key}": str(value) for key, value in place.items()} | {"TF_CONFIG": json.dumps(config)}
+        place["WORKERS"] = " ".join(addresses[1::2])
+        env = {f"CLUSTERPROOF_{key}": str(value) for key, value in place.items()}
         command = [sys.executable, folder / "programs.pyz", *program]
         return subprocess.Popen(command, env=os.environ | env | more, stdout=subprocess.PIPE, text=True)
 
@@ -65,7 +64,7 @@ def test_tensorflows_collectives_are_right_and_one_wrong_element_is_seen(tmp_pat
         tmp_path,
         "abc",
         "collectives",
-        "--through=tensorflow",
+        "--framework=tensorflow",
         "--repeats=0",
         "--operations",
         *operations,

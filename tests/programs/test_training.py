@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from clusterproof.programs import training
+from clusterproof.programs import frameworks, training
 from clusterproof.programs.runtime.records import parse
 from clusterproof.programs.storage import tfexample, tfrecord
 from clusterproof.programs.training.dataset import bundled_sample
@@ -106,7 +106,7 @@ def test_reads_what_tensorflow_wrote(tf, tmp_path, form, compression):
     write(tf, tmp_path / "part-0", examples, compression)
     (tmp_path / "_SUCCESS").write_text("done")
 
-    loaded = load(str(tmp_path), "x", "y")
+    loaded = load(frameworks.load("tensorflow"), str(tmp_path), "x", "y")
 
     assert np.array_equal(loaded.images, images) and np.array_equal(loaded.labels, labels)
     with (tmp_path / "part-0").open("rb") as file:
@@ -139,7 +139,7 @@ def test_raw_images_have_the_height_and_width_that_their_examples_give(tf, tmp_p
     example = tf.train.Example.FromString(tfexample.encode({"label": 1, "height": 56, "width": 14}))
     example.features.feature["image"].CopyFrom(tf.train.Feature(**pixels))
     (tmp_path / "train").write_bytes(tfrecord.frame(example.SerializeToString()))
-    loaded = load(str(tmp_path), "image", "label").images.reshape(28, 28)
+    loaded = load(frameworks.load("tensorflow"), str(tmp_path), "image", "label").images.reshape(28, 28)
     assert loaded[:, :14].max() == 0 and loaded[:, 14:].min() >= 199
 
 

@@ -110,6 +110,7 @@ CASES = [
     Case(
         "a blind image on the CPU", software_suits, aks(image="tensorflow/tensorflow:2.21.0-gpu", jupyter={"gpus": 0})
     ),
+    Case("a runtime with PyTorch alone", software_suits, databricks(runtime="19.x-gpu-ml-scala2.13")),
     *faults(
         software_suits, "runtime-unsuitable", (databricks(runtime="18.x-gpu-ml-scala2.13"), "in step"), severity="warn"
     ),
@@ -117,8 +118,8 @@ CASES = [
         software_suits,
         "runtime-unsuitable",
         *[
-            (databricks(runtime=key), f"{key}, which has no TensorFlow")
-            for key in ("19.x-gpu-ml-scala2.13", "20.1.x-gpu-ml-scala2.13", "17.3.x-scala2.13")
+            (databricks(runtime=key), f"{key}, which has neither")
+            for key in ("19.x-cpu-ml-scala2.13", "17.3.x-scala2.13")
         ],
         (aks(kubernetesVersion="1.34.2"), "standard support"),
     ),

@@ -1,9 +1,10 @@
 from clusterproof.programs.probes.gpu import smi
 
 from clusterproof.targets.kube.nodes.rules import advertise_their_gpus
-from clusterproof.validation.checks.gpu.cards import cards_are_healthy, links_match, speeds_match
+from clusterproof.validation.checks.gpu.cards import cards_are_healthy, links_match
 from clusterproof.validation.checks.gpu.driver import driver_answers, driver_suits_cards
-from clusterproof.validation.checks.gpu.tensorflow import computes_correctly, sees_every_gpu
+from clusterproof.validation.checks.gpu.results import computes_correctly, sees_every_gpu
+from clusterproof.validation.checks.gpu.speeds import keeps_its_speed, reaches_its_floors, speeds_match
 from clusterproof.validation.checks.network.fabric import ports_are_up, went_over_infiniband
 from tests.case import Case, one
 from tests.targets.kube.samples import node
@@ -11,18 +12,52 @@ from tests.validation.gpu.captures import BAD_MEMORY, NO_DRIVER, capture, uuid
 
 LINK = "pci/pci_gpu_link_info"
 HOPPER, KEPLER = {"product_architecture": "Hopper"}, {"product_architecture": "Kepler"}
-BUILD = {"cuda": "12.5.1", "targets": ["sm_60", "sm_70", "sm_80", "sm_89", "compute_90"]}
-GPU_VISIBILITY = {
-    "device_files": ["nvidia0"],
-    "nvidia_smi": "GPU 0: Tesla T4",
-    "hidden": None,
-    "tensorflow": "2.17.0",
-    "built_with_cuda": True,
-    "missing_libraries": [],
-    "gpus": 1,
+# The clocks are those of nvidia-smi's captures.
+A100 = {
+    "capability": 80,
+    "multiprocessors": 108,
+    "clock_khz": 1410000,
+    "memory_clock_khz": 1215000,
+    "memory_bus_bits": 5120,
 }
-BLIND = GPU_VISIBILITY | {"gpus": 0}
-COMPUTED = {"host": "a", "errors": {"convolution": 3e-4, "matrix product": 0}, "exception": ""}
+T4 = {
+    "capability": 75,
+    "multiprocessors": 40,
+    "clock_khz": 1590000,
+    "memory_clock_khz": 5001000,
+    "memory_bus_bits": 256,
+}
+BUILD = {"cuda": "12.5.1", "targets": ["sm_60", "sm_70", "sm_80", "sm_89", "compute_90"]}
+
+
+def visibility(framework="tensorflow", device_files=("nvidia0",), nvidia_smi="GPU 0: Tesla T4", hidden=None, **support):
+    return {
+        "device_files": device_files,
+        "nvidia_smi": nvidia_smi,
+        "hidden": hidden,
+        "framework": framework,
+        "version": "2.17.0",
+        "support": {"gpus": 0, "built_with_cuda": True, "missing_libraries": [], "error": ""} | support,
+    }
+
+
+def blind(says, cause="tensorflow-sees-no-gpu", **seen):
+    return Case(says, sees_every_gpu, "a", visibility(**seen), 1, True, expect=one(cause, "a"), says=says)
+
+
+def computed(**changes):
+    sound = {"host": "a", "uuid": uuid(0), "errors": {"convolution": 3e-4}, "wrong": {}, "wrong_from": {}}
+    return sound | {"figures": {"tflop_s": 19}, "properties": A100, "pins_memory": True, "exception": ""} | changes
+
+
+def speed(name, figures, says="", changes=None, **result):
+    (seen,) = smi.read(capture({f"{LINK}/link_widths/max_link_width": "16x"} | (changes or {})))["cards"]
+    expect = one("gpu-slow", "a", severity="warn") if says else []
+    return Case(name, reaches_its_floors, computed(figures=figures, **result), seen, expect=expect, says=says)
+
+
+def soaked(first, last):
+    return computed(figures={"soak_first_tflop_s": first, "soak_last_tflop_s": last})
 
 
 def cards(changes):
@@ -127,49 +162,82 @@ CASES = [
         *("a", smi.read(capture(KEPLER)), BUILD, True),
         expect=one("gpu-unsupported", "a", severity="warn"),
     ),
-    Case("sees it", sees_every_gpu, "a", GPU_VISIBILITY, 1, True),
+    Case("sees it", sees_every_gpu, "a", visibility(gpus=1), 1, True),
     Case(
         "one of two",
         sees_every_gpu,
         "a",
-        GPU_VISIBILITY | {"hidden": "0"},
+        visibility(gpus=1, hidden="0"),
         2,
         True,
         expect=one("tensorflow-sees-no-gpu", "a"),
         says="is '0'",
     ),
-    Case("meant for it", sees_every_gpu, "a", BLIND, 1, False, expect=one("tensorflow-sees-no-gpu", "a")),
+    Case("meant for it", sees_every_gpu, "a", visibility(), 1, False, expect=one("tensorflow-sees-no-gpu", "a")),
     Case(
         "a desktop",
         sees_every_gpu,
         "a",
-        BLIND | {"built_with_cuda": False},
+        visibility(built_with_cuda=False),
         1,
         False,
         expect=one("tensorflow-sees-no-gpu", "a", severity="warn"),
     ),
-    Case("right", computes_correctly, COMPUTED, "GPU 0"),
+    Case("right", computes_correctly, computed(), {}),
     Case(
         "no number",
         computes_correctly,
-        COMPUTED | {"errors": {"convolution": float("nan")}},
-        "GPU 0",
+        computed() | {"errors": {"convolution": float("nan")}},
+        {},
         expect=one("gpu-hardware-fault", "a"),
     ),
     Case(
         "no libdevice",
         computes_correctly,
-        COMPUTED | {"exception": "libdevice not found at ./libdevice.10.bc"},
-        "GPU 0",
+        computed() | {"exception": "libdevice not found at ./libdevice.10.bc"},
+        {},
         expect=one("xla-cuda-tools-missing", "a"),
     ),
     Case(
         "anything else",
         computes_correctly,
-        COMPUTED | {"exception": "InternalError"},
-        "GPU 0",
+        computed() | {"exception": "InternalError"},
+        {},
         expect=one("unknown", "a"),
     ),
+    blind("lacks libcudnn.so.9", missing_libraries=["libcudnn.so.9"]),
+    blind("libcuda.so.1 does not load", missing_libraries=["libcuda.so.1", "libcudnn.so.9"]),
+    blind("no /dev/nvidia0", device_files=[]),
+    blind("may no longer open", "gpu-lost-while-running", nvidia_smi="Failed to initialize NVML: Unknown Error"),
+    blind("this PyTorch is built without CUDA", "torch-sees-no-gpu", framework="torch", built_with_cuda=False),
+    blind("is too old", "torch-sees-no-gpu", framework="torch", error="The NVIDIA driver on your system is too old"),
+    Case(
+        "a wrong CPU", computes_correctly, computed(uuid="", errors={"convolution": 1}), {}, expect=one("unknown", "a")
+    ),
+    Case(
+        "a damaged copy",
+        computes_correctly,
+        computed(wrong_from={uuid(1): "1 of 8 words differ"}),
+        {uuid(0): "GPU 0", uuid(1): "GPU 1"},
+        expect=one("gpu-hardware-fault", "a"),
+        says="on GPU 0 from GPU 1",
+    ),
+    speed("a healthy A100", {"memory_gb_s": 1350, "half_tflop_s": 250, "to_host_gb_s": 22, "from_peer_gb_s": 8}),
+    speed(
+        "a T4 at its power limit",
+        {"memory_gb_s": 190, "half_tflop_s": 21},
+        changes={"product_name": "Tesla T4"},
+        properties=T4,
+    ),
+    speed("no tensor cores", {"half_tflop_s": 1}, changes={"product_name": "NVIDIA GeForce GTX 1650"}, properties=T4),
+    speed("a share of a card", {"memory_gb_s": 90}, changes={"gpu_virtualization_mode/virtualization_mode": "VGPU"}),
+    speed("pageable memory", {"to_host_gb_s": 1.5}, pins_memory=False),
+    speed("slow memory", {"memory_gb_s": 400}, "at least 544 GB/s of its peak of 1,555"),
+    speed("low clocks", {"half_tflop_s": 60}, "of its peak of 312"),
+    speed("a link of one lane", {"from_host_gb_s": 1.7}, "LnkSta", {f"{LINK}/link_widths/current_link_width": "1x"}),
+    Case("steady", keeps_its_speed, soaked(250, 220), "GPU 0"),
+    Case("no soak", keeps_its_speed, computed(), "GPU 0"),
+    Case("falling", keeps_its_speed, soaked(250, 120), "GPU 0", expect=one("gpu-throttled", "a", severity="warn")),
     Case("a second port with no cable", ports_are_up, ACTIVE),
     Case(
         "no subnet manager",

@@ -1,5 +1,11 @@
-from clusterproof.validation.checks.training import learned_the_data, resumed, trained_together, used_the_gpu
-from tests.case import Case
+from clusterproof.validation.checks.training import (
+    learned_the_data,
+    loaders_have_room,
+    resumed,
+    trained_together,
+    used_the_gpu,
+)
+from tests.case import Case, one
 
 ALL = ["a", "b", "c"]
 
@@ -12,6 +18,8 @@ def team(**changes):
         "start_sha256": "5eed",
         "device": "CPU",
         "gpu": "",
+        "framework": "tensorflow",
+        "version": "2.22.0",
         "steps": 2,
         "batch": 6,
         "examples": 4,
@@ -32,7 +40,32 @@ def broken(name, hosts, says, **changes):
 
 
 UNLEARNED = {"accuracy": 0.54, "sample_accuracy": 0.9, "guessing": 0.1, "classes": 10}
+
+
+def loaders(name, cause=None, says="", **second):
+    sound = {"host": "a", "needed": 110 << 20, "free": 1 << 30, "total": 1 << 30, "error": ""}
+    return Case(
+        name,
+        loaders_have_room,
+        [sound, sound | {"host": "b"} | second],
+        expect=one(cause, "b") * bool(cause),
+        says=says,
+    )
+
+
 CASES = [
+    loaders("room"),
+    loaders("Docker's default", "shm-too-small", "--shm-size", free=64 << 20, total=64 << 20),
+    loaders("full", "shm-too-small", "dead jobs", free=0),
+    loaders("closed", "shm-not-writable", error="PermissionError: [Errno 13] Permission denied"),
+    loaders("anything else", "unknown", error="RuntimeError: DataLoader timed out after 60 seconds"),
+    Case(
+        "PyTorch on the CPU",
+        used_the_gpu,
+        team(framework=["torch"] * 3),
+        True,
+        expect=one("torch-sees-no-gpu", "a", "b", "c"),
+    ),
     Case("healthy", trained_together, team(), 3),
     Case("each alone", trained_together, team(size=[1] * 3), 3, expect=[("workers-never-meet", "fail", ALL)]),
     Case("nobody reports", trained_together, [], 3, expect=[("unknown", "fail", [])]),

@@ -1,6 +1,7 @@
 """A runner that answers from a table, so that `make test` reaches the code between the programs and the rules."""
 
 import json
+from dataclasses import replace
 from itertools import combinations
 
 from clusterproof.programs.probes.gpu import smi
@@ -11,7 +12,7 @@ from clusterproof.report.terminal import Terminal
 from clusterproof.validation.engine import Check, Outcome, prove
 from clusterproof.validation.shared import shared_checks
 from clusterproof.validation.target import Validation
-from tests.validation.cases_gpu import GPU_VISIBILITY
+from tests.validation.cases_gpu import computed, visibility
 from tests.validation.gpu.captures import capture
 
 HOSTS = ["a", "b", "c"]
@@ -39,24 +40,25 @@ def timed(hosts=HOSTS, **seconds):
 
 def sound_gpus(workers):
     """The results of both GPU checks."""
-    health, computed = [], []
+    health, results = [], []
     for worker in workers:
         seen = smi.read(capture(*[{}] * worker.gpus))
         health += on_each(
-            "health", [worker.host], capture=seen, on_the_bus=0, module_is_loaded=True, hides_cards=False, build=None
+            "health", [worker.host], capture=seen, on_the_bus=0, module_is_loaded=True, hides_cards=False, builds={}
         )
-        computed += on_each("visibility", [worker.host], **GPU_VISIBILITY | {"gpus": worker.gpus})
+        results += on_each("visibility", [worker.host], **visibility(gpus=worker.gpus))
         for card in seen["cards"]:
-            computed += on_each("computed", [worker.host], uuid=card["uuid"], errors={}, tflop_s=19, exception="")
+            results += on_each("computed", [worker.host], **computed(host=worker.host, uuid=card["uuid"]))
     hosts = [worker.host for worker in workers]
-    return {"gpu.health": done(*health, hosts=hosts), "gpu.compute": done(*computed, hosts=hosts)}
+    return {"gpu.health": done(*health, hosts=hosts), "gpu.compute": done(*results, hosts=hosts)}
 
 
 class FakeRunner:
     """Each program's results, in the order of its runs. The network is sound unless a test says otherwise."""
 
     def __init__(self, workers=None, **results):
-        self._workers = workers or [Worker(host) for host in HOSTS]
+        workers = workers or [Worker(host) for host in HOSTS]
+        self._workers = [replace(one, frameworks=["tensorflow"]) if one.frameworks is None else one for one in workers]
         hosts = [worker.host for worker in self._workers]
         results = {
             **sound_gpus(self._workers),

@@ -19,7 +19,7 @@ from tests.validation.gpu.captures import uuid
 
 WITH_GPUS = [Worker(host, gpus=1) for host in HOSTS]
 EVERY_CHECK = ["gpu.health", "fake.links", "gpu.compute", "fake.collectives", "training"]
-NO_TENSORFLOW = [Worker(host, has_tensorflow=False) for host in HOSTS]
+NO_TENSORFLOW = [Worker(host, frameworks=[]) for host in HOSTS]
 
 
 def trained(device="CPU", *more):
@@ -101,7 +101,7 @@ def test_a_scratch_folder_is_resumed_from_and_cleared_even_after_a_failure():
     assert named(validate(runner, target=Scratch, checkpoint_dir="/c/")) == [("unknown", ["b"])]
     _, first, second, clearing = (job.arguments for job in runner.jobs[3:])
     assert first == [*second, "--steps=150"]
-    assert second == [f"--checkpoint-dir=/c/clusterproof-validation-{clearing[-1].removeprefix('--token=')}"]
+    assert second[0] == f"--checkpoint-dir=/c/clusterproof-validation-{clearing[-1].removeprefix('--token=')}"
 
 
 def test_no_tensorflow_passes_where_nobody_asked_for_training_and_the_headline_says_so(capsys):
@@ -111,7 +111,10 @@ def test_no_tensorflow_passes_where_nobody_asked_for_training_and_the_headline_s
     assert validate(FakeRunner(NO_TENSORFLOW), strict=True)["verdict"] == "inconclusive"
 
 
-@pytest.mark.parametrize("asked", [{"data": "/d"}, {"data": "/d", "quick": True}, {"workers": 3}, {"gpus": 1}])
+@pytest.mark.parametrize(
+    "asked",
+    [{"data": "/d"}, {"data": "/d", "quick": True}, {"workers": 3}, {"gpus": 1}, {"framework": "torch", "quick": True}],
+)
 def test_no_tensorflow_proves_nothing_that_needs_it(asked):
     assert validate(FakeRunner(NO_TENSORFLOW, tfrecord_survey=surveyed()), **asked)["verdict"] == "inconclusive"
 
@@ -132,6 +135,26 @@ def test_no_tensorflow_proves_nothing_that_needs_it(asked):
 def test_a_cluster_with_gpus_is_proven_only_on_them(result, options, verdict, not_checked):
     report = validate(FakeRunner(WITH_GPUS, training=result, collectives=[done(), done(*logged())]), **options)
     assert (report["verdict"], gaps(report)) == (verdict, not_checked)
+
+
+def test_every_framework_that_all_workers_have_trains_and_either_can_fail():
+    def run(second, **options):
+        workers = [Worker(host, frameworks=["tensorflow", "torch"]) for host in HOSTS]
+        return validate(FakeRunner(workers, training=[trained(), second]), **options)
+
+    assert metrics(run(trained()), "training")["frameworks"] == ["tensorflow", "torch"]
+    assert run(crashed("Killed"))["verdict"] == "fail"
+    assert gaps(run(None, framework="torch")) == ["TensorFlow"]
+
+
+def test_a_framework_that_only_some_workers_have_is_named():
+    workers = [Worker("a", frameworks=["tensorflow", "torch"]), Worker("b"), Worker("c")]
+    (gap,) = validate(FakeRunner(workers, training=trained()))["not_checked"]
+    assert (gap["what"], gap["hosts"]) == ("PyTorch", ["b", "c"])
+
+
+def test_a_soak_without_gpus_is_inconclusive():
+    assert validate(FakeRunner(training=trained()), soak=5)["verdict"] == "inconclusive"
 
 
 def test_hosts_and_gpus_that_sat_out_are_named():

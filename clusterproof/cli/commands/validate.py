@@ -38,6 +38,10 @@ def validate(
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only what is wrong.")] = False,
     patience: flags.Patience = 1.0,
     gpus: flags.Gpus = None,
+    soak: Annotated[float | None, flags.text("SECONDS", "Also load all GPUs together for this long.")] = None,
+    framework: Annotated[
+        str | None, flags.text("tensorflow|torch", "Prove this one; by default, each that the workers have.")
+    ] = None,
     workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many workers train.")] = None,
     data: Annotated[str | None, flags.text("PATH", "TFRecords to train on, instead of the bundled digits.")] = None,
     image_feature: Annotated[str, flags.text("NAME", "The feature of --data that holds the image.")] = "image",
@@ -56,6 +60,8 @@ def validate(
         strict=strict,
         patience=patience,
         gpus=gpus,
+        soak=soak,
+        framework=framework,
         workers=workers,
         data=data,
         image_feature=image_feature,

@@ -1,12 +1,12 @@
 """The Kubernetes checks. Their deadlines are a last resort: a pod that cannot start is diagnosed much earlier."""
 
 from clusterproof.targets.kube.nodes import check as nodes
-from clusterproof.targets.kube.nodes import services
+from clusterproof.targets.kube.nodes import frameworks, services
 from clusterproof.targets.kube.notebook import check as notebook
 from clusterproof.targets.kube.pods import check as pods
 from clusterproof.targets.kube.pods.rules import LONGEST_WAIT
 from clusterproof.targets.kube.preflight import Preflight, Workloads
-from clusterproof.targets.kube.tensorflow import check as tensorflow
+from clusterproof.validation.checks.gpu.compute import SECONDS
 from clusterproof.validation.engine import Check
 
 START_SECONDS = 2 * LONGEST_WAIT + 300  # a new node, then its first pull of the image
@@ -53,4 +53,4 @@ PROBES: list[Check[Preflight]] = [
 # These run jobs, and are given the Validation.
 PODS = Check("kube.pod", "Starting a pod on every node", nodes.pods_start, START_SECONDS, _API, after=("kube.nodes",))
 SERVICES = Check("kube.services", "Calling a Service from every node", services.check, 240, (PODS.id,))
-TENSORFLOW = Check("kube.tensorflow", "Running a convolution", tensorflow.convolution_runs, 660, (PODS.id,))
+FRAMEWORKS = Check("kube.tensorflow", "Computing in every pod", frameworks.check, 2 * SECONDS, (PODS.id,))

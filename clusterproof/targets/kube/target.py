@@ -13,7 +13,7 @@ from clusterproof.launch import Worker
 from clusterproof.report.model import Gap
 from clusterproof.stacks.config.login import unattended
 from clusterproof.targets.kube.api import Api
-from clusterproof.targets.kube.checks import PODS, PROBES, SERVICES, TENSORFLOW
+from clusterproof.targets.kube.checks import FRAMEWORKS, PODS, PROBES, SERVICES
 from clusterproof.targets.kube.cluster import Cluster
 from clusterproof.targets.kube.jobs import KubeJobs
 from clusterproof.targets.kube.kubeconfig import Kubeconfig
@@ -39,10 +39,11 @@ class KubernetesTarget(JobTarget[KubeRunner]):
 
     @property
     def checks(self) -> Sequence[Check[Any]]:
-        health, *shared = shared_checks("kube", self.options, needs=PODS.id, with_tensorflow=(TENSORFLOW.id,))
+        health, *shared = shared_checks("kube", self.options, needs=PODS.id, with_a_framework=(FRAMEWORKS.id,))
         # Ranks find each other through cluster DNS, which is behind a Service.
         shared = [replace(one, unless=(*one.unless, SERVICES.id)) if one.id in _IN_TEAMS else one for one in shared]
-        return [*(check.on(self.preflight) for check in PROBES), PODS, SERVICES, health, TENSORFLOW, *shared]
+        frameworks = replace(FRAMEWORKS, deadline=FRAMEWORKS.deadline + (self.options.soak or 0))
+        return [*(check.on(self.preflight) for check in PROBES), PODS, SERVICES, health, frameworks, *shared]
 
     def must_use_gpus(self) -> bool:
         return super().must_use_gpus() or bool(self.preflight.gpus)  # a pool at zero has no node yet

@@ -1,8 +1,10 @@
 """Finds a cluster's MPI, Python and share, where the user has not named them."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from clusterproof.programs.frameworks import TITLES
 from clusterproof.targets.mpi.launch.build import Build
 
 if TYPE_CHECKING:
@@ -16,7 +18,7 @@ def find_build(cluster: "Cluster") -> Build:
     """The launcher and Python that the head would use, and what each host has at those paths."""
     client, head, seconds = cluster.client, cluster.head, cluster.seconds(8)
     asked: dict[str, Any] = {"mpiexec": cluster.options.mpiexec, "python": cluster.options.python, "seconds": seconds}
-    found = client.ask_head("software.find", within=10, may_hang=True, **asked)
+    found = client.ask_head("software.find", within=10, may_hang=True, is_local=cluster.hosts[head].local, **asked)
     if found is None:
         return Build("mpiexec", "python3", {}, dict.fromkeys([head]), head)
     if not (found["has_mpiexec"] and found["has_mpi4py"]):  # the others show what the head should have
@@ -26,11 +28,15 @@ def find_build(cluster: "Cluster") -> Build:
                     found |= {key: other[key], proof: True}
     paths = {key: found[key] for key in ("mpiexec", "python", "environment")}
     libmpi = ""
-    if found["has_mpiexec"] and not (found["has_mpi4py"] or cluster.has_roles):
+    should_have_mpi4py = cluster.has_roles and not cluster.options.python
+    if found["has_mpiexec"] and not (found["has_mpi4py"] or should_have_mpi4py):
         libmpi = client.ask_head("software.library", mpiexec=found["mpiexec"], seconds=seconds)
         paths["environment"] = {**found["environment"], "CLUSTERPROOF_LIBMPI": libmpi}
     hosts = client.ask("software.inspect", within=11, may_hang=True, bundle=client.programs(), seconds=seconds, **paths)
-    return Build(found["mpiexec"], found["python"], found["environment"], hosts, head, found["wrappers"], libmpi)
+    build = Build(found["mpiexec"], found["python"], found["environment"], hosts, head, found["wrappers"], libmpi)
+    packages = [name for host in hosts for name in build.packages(host)]
+    expects_mpi = found["has_mpiexec"] or cluster.options.mpiexec or cluster.has_roles or "mpi4py" in packages
+    return replace(build, is_without_mpi=not expects_mpi and any(name in TITLES for name in packages))
 
 
 def find_share(cluster: "Cluster") -> str | None:

@@ -9,7 +9,6 @@ from clusterproof.common.errors import BadInput, CouldNotCheck, suggest
 from clusterproof.common.threads import ends_within
 from clusterproof.jobs.client import CALL_SECONDS, Disconnected, Jobs, JobState
 from clusterproof.jobs.request import Request, Submission
-from clusterproof.programs.probes.agent.network import ssh_command
 from clusterproof.programs.supervisor.attempt import CUT_OFF
 from clusterproof.programs.supervisor.records import PROGRAMS, Place
 from clusterproof.programs.supervisor.store import HOME, OWN_PYTHON, Found
@@ -75,18 +74,13 @@ class SshJobs(Jobs):
         if build.launcher:
             submission.own["machinefile"] = self.runner.hostfile(slots).encode()
         folder = self._create(submission, self._root())
-        if launcher := build.launcher:
-            flags = [
-                *launcher.flags([*build.environment, *_PASSED_ON]),
-                launcher.hostfile_flag,
-                f"{folder}/machinefile",
-            ]
-            launch["mpiexec"] = [build.mpiexec, *flags, "-n", str(sum(slots.values())), build.python]
+        if build.launcher:
+            launch["mpiexec"] = self.runner.mpiexec(slots, f"{folder}/machinefile", [*build.environment, *_PASSED_ON])
         else:
             self.terminal.say(
                 f"warning: {head} has no mpiexec that is supported, so the ranks form no MPI world", "yellow"
             )
-            launch["ssh"] = [[build.python, "-"] if host == head else self._ssh(host, build.python) for host in slots]
+            launch["ssh"] = [self.runner.shell_on(host, shlex.join(["exec", build.python, "-"])) for host in slots]
         self._call(submission.id, "list_at_home", folder=folder)
         self._start_leader(submission, [OWN_PYTHON, f"{folder}/{PROGRAMS}", "supervisor.leader"], {})
         return submission.id
@@ -129,11 +123,6 @@ class SshJobs(Jobs):
             )
         counts, uses_gpus = request.place(free, cluster.options.gpus)
         return {worker.host: count for worker, count in zip(free, counts, strict=True) if count}, uses_gpus
-
-    def _ssh(self, host: str, python: str) -> list[str]:
-        cluster = self.cluster
-        user = f"{cluster.hosts[host].ssh_user}@" if host in cluster.other_users else ""
-        return [*ssh_command(cluster.seconds(10)), user + cluster.survey.names[host], shlex.join([python, "-"])]
 
     def _shared_root(self) -> str | None:
         share = self.cluster.survey.own_folder

@@ -28,7 +28,6 @@ _READS = {"local": (), "machinefile": ("ssh_config",)}
 
 
 class MpiTarget(JobTarget[MpiRunner]):
-    has_mpi = True
     ships_script = False  # the user's own mpiexec would need it on every host too
 
     def __init__(self, cluster: Cluster, slowness: float = 1) -> None:
@@ -48,6 +47,10 @@ class MpiTarget(JobTarget[MpiRunner]):
         growth = self.slowness * (1 + len(self.cluster.hosts) / 16)
         return [replace(check, deadline=check.deadline * growth) for check in checks]
 
+    @property
+    def has_mpi(self) -> bool:
+        return not ((build := self.cluster.survey.build_so_far) and build.is_without_mpi)
+
     def must_use_gpus(self) -> bool:
         declared = any(host.gpus for host in self.cluster.hosts.values())  # known before any host is reached
         return super().must_use_gpus() or (declared and self.options.gpus is None)
@@ -59,7 +62,7 @@ class MpiTarget(JobTarget[MpiRunner]):
         findings = Diagnosis(self.runner, job, result, self.cancel).diagnose(findings)
         firewalled = [host for host, facts in self.cluster.facts.items() if facts["firewall_limits_members"]]
         blocked = list(members_may_connect(firewalled, findings[-1], result.output))
-        return blocked if blocked and job.runs_user_code else findings
+        return blocked if blocked and (job.runs_user_code or "--framework=torch" in job.arguments) else findings
 
     def gaps(self) -> list[Gap]:
         cluster, gaps = self.cluster, super().gaps()
@@ -69,6 +72,8 @@ class MpiTarget(JobTarget[MpiRunner]):
             )
         if (build := cluster.survey.build_so_far) and build.libmpi:
             gaps.append(Gap(what="mpi4py", why="it is not installed, so MPI was called through its C library"))
+        if not self.has_mpi:
+            gaps.append(Gap(what="MPI", why="no mpiexec was found, so ssh started the ranks; name one with --mpiexec"))
         if not self.options.user and (people := cluster.host_list.settings.get("users")):
             gaps.append(Gap(what=f"the accounts of {listing(people)}", why="prove each with --user NAME"))
         return gaps

@@ -107,7 +107,7 @@ class SparkRunner:
         def gpus(executor: Executor) -> int:
             return max(self._gpus_asked(executor), tasks_each * len(executor["gpus"])) or found[executor["address"]]
 
-        return [Worker(one["host"], 1, gpus(one), one["tensorflow"]) for one in executors]
+        return [Worker(one["host"], 1, gpus(one), one["frameworks"]) for one in executors]
 
     def tasks(self, per: Per, size: int | None, uses_gpus: bool, by_host: bool = False) -> int:
         """Spark chooses where tasks run, so only their number is planned. A task starts a rank for each of its GPUs."""

@@ -72,9 +72,16 @@ class SparkTarget(JobTarget[SparkRunner]):
     def must_use_gpus(self) -> bool:
         return super().must_use_gpus() or bool(self.runner.gpus)
 
+    def usable_gpus(self, framework: str) -> Counter[str]:
+        """Where Spark hands out the GPUs, a task could get just the one that is in use."""
+        is_assigned = self.runner.executors.slots_own_gpus
+        busy = {host for host, _ in self.measured[GpuResults].in_use if is_assigned}
+        return Counter({host: count for host, count in super().usable_gpus(framework).items() if host not in busy})
+
     def gaps(self) -> list[Gap]:
         gaps, asked = super().gaps(), self.options.gpus or 0
-        computed = Counter(host for host, _ in self.measured[GpuResults].computed)
+        results = self.measured[GpuResults]
+        computed = Counter(host for host, _ in [*results.computed, *results.in_use])
         if short := sorted(host for host in computed if computed[host] < asked):
             why = "Spark gave its tasks fewer; see spark.executor.resource.gpu.amount and spark.task.cpus"
             gaps.append(Gap(what=f"{asked} GPUs a worker", why=why, hosts=short, required=True))

@@ -1,6 +1,7 @@
 """Data-parallel training on all workers, and its pass criteria."""
 
 import math
+import re
 import secrets
 from collections import Counter
 from collections.abc import Iterator
@@ -8,13 +9,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from clusterproof.common.errors import CouldNotCheck
+from clusterproof.diagnose.causes import catalogue
+from clusterproof.diagnose.endings import hosts_of
 from clusterproof.launch import JobResult, JobSpec, Runner
+from clusterproof.programs.frameworks import TITLES
 from clusterproof.programs.probes.storage_probe import scratch_name
 from clusterproof.programs.runtime.records import Record
-from clusterproof.programs.training.records import TRAINING, Training
-from clusterproof.report.findings import rule, unknown
+from clusterproof.programs.training.records import LOADER, TRAINING, Loader, Training
+from clusterproof.report.findings import excerpt, rule, unknown
 from clusterproof.report.model import Finding, Gap
 from clusterproof.report.text import counted, listing
+from clusterproof.validation.checks.gpu.results import HOST_FIXES
 from clusterproof.validation.checks.network.fabric import judge_nccl
 from clusterproof.validation.engine import Failed, NotChecked, Outcome
 from clusterproof.validation.measured import Dataset, GpuResults, Network
@@ -29,27 +34,40 @@ SECONDS = 1800
 
 _METRICS = (
     *("accuracy", "sample_accuracy", "steps", "first_step", "batch", "steps_per_second"),
-    *("dataset_examples", "classes", "checkpoints", "tensorflow"),
+    *("dataset_examples", "classes", "checkpoints"),
 )
 
 
 def check(validation: Validation[Runner]) -> Outcome:
-    if lacking := validation.hosts_without_tensorflow():
-        reason = f"there is no TensorFlow on {listing(lacking)}"
-        if validation.training_was_asked_for or validation.must_use_gpus():
-            hint = "Install it, or name another Python with --python; on Databricks, use an ML runtime."
-            raise CouldNotCheck(f"{reason}.", hint)
-        raise NotChecked(reason, lacking)
+    """Train with each framework. The first gives the metrics, and each has its version under its own name."""
+    frameworks = validation.require_frameworks(must=validation.training_was_asked_for or validation.must_use_gpus())
     if validation.measured[Network].has_very_slow_link and not validation.training_was_asked_for:
         raise NotChecked("it would take minutes over the slow link")
+    outcomes = {name: _train(validation, name) for name in frameworks}
+    findings = {finding.found: finding for one in outcomes.values() for finding in one.findings}
+    return Outcome(
+        "; ".join(f"{TITLES[name]}: {one.summary}" for name, one in outcomes.items()),
+        list(findings.values()),
+        {
+            **outcomes[frameworks[0]].metrics,
+            **{name: one.metrics.get(name) for name, one in outcomes.items()},
+            "frameworks": frameworks,
+            **({"runs": {name: one.metrics for name, one in outcomes.items()}} if len(outcomes) > 1 else {}),
+        },
+        gaps=[gap for one in outcomes.values() for gap in one.gaps],
+    )
+
+
+def _train(validation: Validation[Runner], framework: str) -> Outcome:
     if validation.scratch_checkpoints and validation.options.checkpoint_dir:
-        before, result = _stop_and_resume(validation)
+        before, result = _stop_and_resume(validation, framework)
     else:
-        before, result = [], validation.run(_job(validation, validation.options.checkpoint_dir))
-    proven = validation.measured[GpuResults].proven
-    outcome = judge(result.records, len(result.ranks), bool(proven), validation.measured[Dataset].suits_the_model)
+        before, result = [], validation.run(_job(validation, framework, validation.options.checkpoint_dir))
+    proven, on_gpus = validation.measured[GpuResults].proven, bool(validation.usable_gpus(framework))
+    outcome = judge(result.records, len(result.ranks), on_gpus, validation.measured[Dataset].suits_the_model)
     if before:
         outcome.findings += resumed(before, TRAINING.of(result.records))
+    outcome.findings += loaders_have_room(LOADER.of(result.records))
     outcome.gaps += validation.idle_hosts("training", result)
     used = {(one["host"], one["gpu"]) for one in TRAINING.of(result.records) if one["gpu"]}
     if unused := [host for host, uuid in proven if (host, uuid) not in used]:
@@ -64,14 +82,15 @@ def check(validation: Validation[Runner]) -> Outcome:
     return outcome
 
 
-def _job(validation: Validation[Runner], folder: str | None, *more: str) -> JobSpec:
+def _job(validation: Validation[Runner], framework: str, folder: str | None, *more: str) -> JobSpec:
     options = replace(validation.options, data=validation.training_data(), checkpoint_dir=folder)
-    # Importing TensorFlow, reading the user's data and compiling a new GPU's kernels each take longer than any step.
-    gpus = validation.measured[GpuResults].proven_by_host()
+    # Importing a framework, reading the user's data and compiling a new GPU's kernels each take longer than any step.
+    gpus = validation.usable_gpus(framework)
     quiet = 300 if gpus or folder else 60
     return JobSpec(
         "training",
-        [*options.training_arguments(), *(["--gpu"] if gpus else []), *more],
+        [*options.training_arguments(), *validation.seat_arguments(framework), *more],
+        f"training with {TITLES[framework]}",
         paths=[path for path in (options.data, folder) if path],
         per="trainer",
         gpus=gpus,
@@ -83,16 +102,16 @@ def _job(validation: Validation[Runner], folder: str | None, *more: str) -> JobS
     )
 
 
-def _stop_and_resume(validation: Validation[Runner]) -> tuple[list[Training], JobResult]:
+def _stop_and_resume(validation: Validation[Runner], framework: str) -> tuple[list[Training], JobResult]:
     """Train, stop and resume. Uses a scratch folder, so the user's checkpoints are never pruned."""
     location, token = validation.options.checkpoint_dir or "", secrets.token_hex(4)
     folder = f"{location.rstrip('/')}/{scratch_name(token)}"
     try:
-        first = validation.run(_job(validation, folder, f"--steps={FIRST_RUN_STEPS}"))
+        first = validation.run(_job(validation, framework, folder, f"--steps={FIRST_RUN_STEPS}"))
         before = _by_rank(first.records)
         if findings := list(trained_together(before, len(first.ranks), finished=False)):
             raise Failed("the run before the checkpoint went wrong", findings)
-        return before, validation.run(_job(validation, folder))
+        return before, validation.run(_job(validation, framework, folder))
     finally:
         clearing = JobSpec("storage_probe", ["clear", f"--dir={location}", f"--token={token}"], paths=[location])
         if not validation.cancel.is_set():
@@ -124,6 +143,7 @@ def judge(emitted: list[Record], size: int, on_gpus: bool, data_suits: bool = Tr
     if "step_spread" in chief:
         metrics["spread"] = round(chief["step_spread"], 3)
     metrics |= {
+        chief["framework"]: chief["version"],
         "workers": len(workers),
         "hosts": hosts,
         "devices": sorted({worker["device"] for worker in workers}),
@@ -185,17 +205,49 @@ def resumed(before: list[Training], after: list[Training]) -> Iterator[Finding]:
         yield unknown(found, f"step {step} and weights {weights[:12]}, from the first run's checkpoint", _hosts(odd))
 
 
-@rule("tensorflow-sees-no-gpu")
+@rule("tensorflow-sees-no-gpu", "torch-sees-no-gpu")
 def used_the_gpu(workers: list[Training], on_gpus: bool) -> Iterator[Finding]:
     if hosts := _hosts([worker for worker in workers if on_gpus and worker["device"] != "GPU"]):
+        framework = workers[0]["framework"]
         yield Finding(
-            cause="tensorflow-sees-no-gpu",
+            cause=f"{framework}-sees-no-gpu",
             hosts=hosts,
-            found=f"TensorFlow trained on the CPU on {listing(hosts)}",
+            found=f"{TITLES[framework]} trained on the CPU on {listing(hosts)}",
             expected="training on the GPU that was asked for",
-            fix="If nvidia-smi fails there, install the NVIDIA driver. If it works, TensorFlow lacks its CUDA "
-            "libraries: install tensorflow[and-cuda] at the same version.",
+            fix=f"If nvidia-smi fails there, install the NVIDIA driver. If it works: {HOST_FIXES[framework]}",
         )
+
+
+@rule("shm-too-small", "shm-not-writable", "unknown")
+def loaders_have_room(loaders: list[Loader]) -> Iterator[Finding]:
+    if short := [one for one in loaders if one["needed"] > one["free"]]:
+        first, hosts = short[0], hosts_of(short)
+        free, total, needed = (f"{size >> 20:,} MiB" for size in (first["free"], first["total"], first["needed"]))
+        is_full = first["total"] >= first["needed"]
+        yield Finding(
+            cause="shm-too-small",
+            hosts=hosts,
+            found=f"/dev/shm on {first['host']} has {free} free of {total}, too little for PyTorch's data loaders",
+            expected=f"{needed} or more, for loaders with two worker processes and batches of 32 images",
+            fix="Remove what dead jobs left there; see `ls -lS /dev/shm`."
+            if is_full
+            else catalogue()["shm-too-small"].fix,
+        )
+    elif failed := [one for one in loaders if one["error"]]:
+        found = f"a data loader with worker processes fails on {listing(hosts_of(failed))}"
+        evidence = excerpt(failed[0]["error"], 6)
+        if re.search(r"Permission denied|Read-only", failed[0]["error"]):
+            cause = catalogue()["shm-not-writable"]
+            yield Finding(
+                cause=cause.id,
+                hosts=hosts_of(failed),
+                found=found,
+                expected=cause.expected,
+                fix=cause.fix,
+                evidence=evidence,
+            )
+        else:
+            yield unknown(found, "batches from its workers, through /dev/shm", hosts_of(failed), evidence)
 
 
 @rule("data-not-learned")
@@ -242,5 +294,5 @@ CHECK = SharedCheck(
     unless=("gpu.health", "gpu.compute", "links", "collectives", "checkpoints", "data"),
     quick=False,
     prefixed=False,
-    uses_tensorflow=True,
+    uses_a_framework=True,
 )

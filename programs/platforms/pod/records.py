@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-from ...probes.gpu.records import GpuVisibility
 from ...runtime.records import Kind, Record
 
 
-class Convolution(Record):
-    visibility: GpuVisibility
-    relative_error: float
-
-
-class Unfit(Record):
-    reason: str
-    has_tensorflow: bool
+class Contents(Record):
+    frameworks: list[str]
 
 
 class Peers(Record):
@@ -50,8 +43,7 @@ class Surroundings(Record):
     folder: dict[str, str]
 
 
-CONVOLUTION: Kind[Convolution] = Kind("convolution")
-UNFIT: Kind[Unfit] = Kind("unfit")
+CONTENTS: Kind[Contents] = Kind("contents")
 MEMORY: Kind[Memory] = Kind("memory")
 PEERS: Kind[Peers] = Kind("peers")
 SERVICE_CALL: Kind[ServiceCall] = Kind("service")

@@ -188,8 +188,8 @@ def _run_training(context: Any, bundle: bytes, plan: task.Plan) -> list[Record]:
 
 def train(context: Any, bundle: bytes, workers: int, gpus_each: int, options: list[str]) -> None:
     gpu_options = ["--gpu"] if gpus_each else []
-    command = ["training", "--team=strategy", *gpu_options, *options]
+    command = ["training", *gpu_options, *options]
     emitted = _show(_run_training(context, bundle, task.Plan(tasks=workers, command=command, gpus=gpus_each)))
     for worker in TRAINING.of(emitted):
         if gpus_each and worker["device"] != "GPU":
-            raise RuntimeError(f"TensorFlow trained on the CPU on {worker['host']}, although a GPU was asked for")
+            raise RuntimeError(f"training ran on the CPU on {worker['host']}, although a GPU was asked for")

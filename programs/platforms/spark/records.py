@@ -19,7 +19,7 @@ class Executor(Record):
     address: str
     python: str
     interpreter: str
-    tensorflow: bool
+    frameworks: list[str]
     gpus: list[str]  # those that Spark gave the task
     host_gpus: int
 

@@ -1,6 +1,6 @@
 """One barrier task: runs a plan's program in fresh processes, in step with the other tasks.
 
-A strategy must be a process's first use of TensorFlow, and Spark reuses its Python workers.
+A team must be a process's first use of its framework, and Spark reuses its Python workers.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ import tempfile
 import time
 import zipfile
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple, TypedDict
 
+from ... import frameworks
 from ...probes.gpu import smi
 from ...runtime.records import Record, parse, without_records
 from ...runtime.redaction import redact
@@ -68,7 +68,7 @@ def run(bundle: bytes, plan: Plan) -> Iterator[Record]:
         address=addresses[rank],
         python=platform.python_version(),
         interpreter=sys.executable,
-        tensorflow=bool(find_spec("tensorflow")),
+        frameworks=frameworks.installed(),
         gpus=given,
         host_gpus=0 if plan["command"] else smi.count(),
     )
@@ -128,7 +128,7 @@ def _devices(given: list[str]) -> dict[str, str]:
 
 def _rank_variables(context: Any, address: str, listeners: list[socket.socket], team: bool) -> Iterator[dict[str, str]]:
     """For each of this task's processes, the variables that tell it its rank and its peers."""
-    with ExitStack() as stack:  # TensorFlow's ports are held until all are known, so that nothing else takes them
+    with ExitStack() as stack:  # the framework's ports are held until all are known, so that nothing else takes them
         pairs = [(listener, stack.enter_context(socket.create_server(("", 0)))) for listener in listeners]
         own = [[f"{address}:{one.getsockname()[1]}" for one in pair] for pair in pairs]
         by_task = list(map(json.loads, context.allGather(json.dumps(own))))
@@ -137,8 +137,7 @@ def _rank_variables(context: Any, address: str, listeners: list[socket.socket], 
         place = {"CLUSTERPROOF_RANK": str(rank), "CLUSTERPROOF_SIZE": str(len(everyone))}
         if team:
             meeting, training = zip(*everyone)
-            config = {"cluster": {"worker": training}, "task": {"type": "worker", "index": rank}}
-            place.update(TF_CONFIG=json.dumps(config), CLUSTERPROOF_PEERS=" ".join(meeting))
+            place.update(CLUSTERPROOF_WORKERS=" ".join(training), CLUSTERPROOF_PEERS=" ".join(meeting))
             place["CLUSTERPROOF_LISTENER"] = str(listener.fileno())
         yield place
 

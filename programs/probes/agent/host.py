@@ -71,10 +71,10 @@ def facts() -> HostFacts:
         "cpus": min([len(cpus), *_cpu_quotas()]),
         "cores": len(siblings),
         "gpus": smi.count(),
-        "interfaces": _interfaces(),
+        "interfaces": interfaces(),
         "default_interface": next(iter(re.findall(r"(?m)^(\S+)\t0{8}\t", text("/proc/net/route"))), None),
         "has_roles": Path("/etc/clusterproof/members.json").exists(),
-        "firewall_limits_members": bool(firewall) and "members are trusted" not in firewall,
+        "firewall_limits_members": bool(firewall) and not re.search("members are trusted|1024-65535", firewall),
         "ssh_address": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]),
         "infiniband": any(port["state"] == "ACTIVE" for port in infiniband.ports()),
     }
@@ -107,7 +107,7 @@ def _cpu_quotas() -> list[int]:
     return [math.ceil(int(quota) / int(period)) for quota, period in limits if quota.isdigit()]
 
 
-def _interfaces() -> list[Interface]:
+def interfaces() -> list[Interface]:
     """Each IPv4 address except loopback, with its interface."""
     listed = re.findall(r"(?m)^\d+: (\S+) +inet ([\d.]+)", run(["ip", "-oneline", "-4", "address"], 5)[1])
     found: list[Interface] = []

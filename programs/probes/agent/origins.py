@@ -17,7 +17,7 @@ _REACHED = "the-command-was-reached"
 _PAM_FILES = ("/etc/environment", "/etc/security/pam_env.conf", "/etc/security/limits.conf", "/etc/security/limits.d/*")
 # A host's key is never taken on trust, not even for a test.
 _ABOUT_HOST_KEYS = re.compile("knownhosts|stricthostkey|checkhostip|verifyhostkey|revokedhostkeys|hostkeyalias")
-_PACKAGES = ("numpy", "mpi4py", "tensorflow")
+_PACKAGES = ("numpy", "mpi4py", "tensorflow", "torch")
 _WHERE = (
     "import importlib.util, json, sys; specs = map(importlib.util.find_spec, sys.argv[1:]); "
     "print(json.dumps([sys.prefix, sys.base_prefix, sys.path, [one.origin for one in specs if one and one.origin]]))"

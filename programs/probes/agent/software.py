@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from ...frameworks import TITLES
 from ...runtime.records import MARKER, parse
 from ...runtime.tools import at_once, run, started, text
 from ..traits import STEERING
@@ -17,15 +18,25 @@ from .network import ssh_command
 
 LAUNCHERS = ("mpiexec", "mpiexec.hydra", "mpirun")
 USUAL_FOLDERS = ("/opt/clusterproof/bin", "/usr/local/bin", "/usr/lib64/mpich/bin", "/usr/lib64/openmpi/bin")
+_HAS_FRAMEWORK = f"import importlib.util, sys; sys.exit(not any(map(importlib.util.find_spec, {list(TITLES)})))"
 
 
-def find(mpiexec: str | None, python: str | None, seconds: float) -> dict[str, Any]:
-    """The launcher and the Python with mpi4py that the MPI user would get by typing their names."""
+def find(mpiexec: str | None, python: str | None, seconds: float, is_local: bool = False) -> dict[str, Any]:
+    """The launcher and the Python with mpi4py that the MPI user would get by typing their names.
+
+    Without mpi4py, a Python with a framework is preferred. With `is_local`, this already has the user's own variables.
+    """
     found = _find(mpiexec, python, seconds)
     if not (found["has_mpiexec"] and found["has_mpi4py"]):
         # Many sites set their paths, or load a module, only in an interactive shell.
+        before = dict(os.environ)
         os.environ.update(_variables([os.environ.get("SHELL", "/bin/sh"), "-l", "-i", "-c"], seconds))
-        found = _find(mpiexec, python, seconds)
+        second = _find(mpiexec, python, seconds)
+        if _worth(second) > _worth(found) or (_worth(second) == _worth(found) and not is_local):
+            found = second
+        else:
+            os.environ.clear()
+            os.environ.update(before)
     found["environment"] = {k: v for k, v in os.environ.items() if STEERING.match(k)}
     on_path = not mpiexec and shutil.which(Path(found["mpiexec"]).name) == found["mpiexec"]
     found["wrappers"] = compilers.find(Path(found["mpiexec"]), on_path)
@@ -101,13 +112,20 @@ def _find(mpiexec: str | None, python: str | None, seconds: float) -> dict[str, 
     beside = [str(Path(launcher).with_name(name)) for name in ("python3", "python")] if launcher else []
     names = [python] if python else ["python3", "python", *beside]
     pythons = list(dict.fromkeys(filter(None, (shutil.which(name, path=path) for name in names))))
-    working = next((one for one in pythons if python or run([one, "-c", "import mpi4py"], seconds)[0] == 0), None)
+    working = next((one for one in pythons if run([one, "-c", "import mpi4py"], seconds)[0] == 0), None)
+    with_framework = (one for one in pythons if run([one, "-c", _HAS_FRAMEWORK], seconds)[0] == 0)
+    chosen = working or next(with_framework, None)
     return {
         "mpiexec": launcher or mpiexec or LAUNCHERS[0],
         "has_mpiexec": bool(launcher),
-        "python": working or python or next(iter(pythons), "python3"),
+        "python": chosen or python or next(iter(pythons), "python3"),
         "has_mpi4py": bool(working),
+        "has_packages": bool(chosen),
     }
+
+
+def _worth(found: dict[str, Any]) -> list[bool]:
+    return [found["has_mpiexec"], found["has_mpi4py"], found["has_packages"]]
 
 
 def _configured(mpiexec: Path, env: dict[str, str]) -> dict[str, str]:

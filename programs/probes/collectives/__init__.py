@@ -7,8 +7,9 @@ import ctypes
 import statistics
 from array import array
 from contextlib import contextmanager
-from typing import Callable, Iterator, NamedTuple, Protocol
+from typing import Any, Callable, Iterator, NamedTuple, Protocol
 
+from ... import frameworks
 from ...runtime import team
 from ...runtime.records import PROGRESS, Kind, Record
 from ..patterns import pattern, verify
@@ -36,8 +37,16 @@ class Part(NamedTuple):
 
 
 class Communicator(Protocol):
+    rank: int
+    size: int
+
+    def sum(self, vector: Any) -> Any:
+        """The sum over all ranks of a NumPy vector."""
+
     def prepare(self, operation: str, part: Part) -> Callable[[bytearray], float]:
         """A function that runs the operation, leaves what arrives in its argument, and returns the seconds taken."""
+
+    def close(self) -> None: ...
 
 
 def part_in(operation: str, count: int, me: int, size: int) -> Part:
@@ -116,28 +125,25 @@ def announce(operation: str, size: int) -> None:
 
 
 @contextmanager
-def connected(through: str, on_gpu: bool) -> Iterator[Communicator]:
-    if through == "mpi":
+def connected(settings: argparse.Namespace) -> Iterator[Communicator]:
+    if settings.framework:
+        with frameworks.take_seat(settings.framework, settings.gpu, settings.spare) as seat:
+            yield (communicator := seat.join())
+            communicator.close()
+    else:
         from .by_mpi import Mpi
 
         yield Mpi()
-    else:
-        from ...frameworks.tensorflow import assigned_device
-        from .by_tensorflow import TensorFlow
-
-        with assigned_device(on_gpu) as device:
-            yield TensorFlow(device)
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="collectives", description=__doc__)
-    parser.add_argument("--through", choices=["mpi", "tensorflow"], default="mpi")
-    parser.add_argument("--gpu", action="store_true", help="take a GPU, and ask for NCCL")
+    frameworks.add_arguments(parser)  # without a framework, they go through MPI
     parser.add_argument("--operations", nargs="+", required=True)
     parser.add_argument("--sizes", nargs="+", type=int, required=True, help="bytes in the largest buffer")
     parser.add_argument("--repeats", type=int, default=7)
     settings = parser.parse_args(arguments)
-    with connected(settings.through, settings.gpu) as communicator:
+    with connected(settings) as communicator:
         if "Scatter" in settings.operations:
             scatter_double_gather(communicator)
         for size in settings.sizes:

@@ -13,6 +13,17 @@ MPI = team.mpi()
 
 
 class Mpi:
+    def __init__(self) -> None:
+        self.rank, self.size = team.rank(), team.size()
+
+    def sum(self, vector: Any) -> Any:
+        total = vector.copy()
+        MPI.COMM_WORLD.Allreduce(vector, total)
+        return total
+
+    def close(self) -> None:
+        pass
+
     def prepare(self, operation: str, part: Part) -> Callable[[bytearray], float]:
         method, data = getattr(MPI.COMM_WORLD, operation), bytearray().join(part.sent)
         sent, expected = ([len(block) // 8 for block in blocks] for blocks in part)

@@ -1,101 +1,113 @@
-"""On each GPU that TensorFlow sees: a convolution, a timed matrix product and an XLA function, all checked."""
+"""Tests every GPU that a framework sees and nobody uses, all at once. Without GPUs, it computes on the CPU."""
 
 from __future__ import annotations
 
-import math
+import argparse
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from itertools import permutations
+from threading import Event
+from typing import Callable, Sequence
 
-import numpy as np
-
-from ...frameworks.tensorflow import tf, uuid_of
+from ... import frameworks
 from ...runtime.records import PROGRESS
 from ...runtime.redaction import redact
 from . import cuda, smi
-from .records import COMPUTED, GPU_VISIBILITY, LOADED, Computed, GpuVisibility
+from .acceptance import Product, Tester, product_for
+from .records import COMPUTED, GPU_VISIBILITY, IN_USE, LOADED, GpuVisibility
 
-SIDE, PRODUCTS = 2048, 4  # of a timed batch
 LOAD_SECONDS = 2
+SMI_SECONDS = 30
+SAMPLE_SECONDS = 10  # between two readings of nvidia-smi in a soak
 
 
 def main(arguments: list[str]) -> None:
-    GPU_VISIBILITY.emit(look())
-    gpus = tf.config.list_physical_devices("GPU")
-    for gpu, device in zip(gpus, tf.config.list_logical_devices("GPU")):
-        result = Computed(uuid=uuid_of(gpu), errors={}, tflop_s=0, exception="")
-        PROGRESS.emit({"stage": f"computing on {result['uuid']}"})
-        try:
-            with tf.device(device.name):
-                result["errors"]["convolution"] = convolution_error()
-                result["errors"]["XLA function"] = xla_error()
-                result["errors"]["matrix product"], result["tflop_s"] = product_under_load(result["uuid"])
-        except tf.errors.OpError as error:  # the other GPUs still get their turn
-            result["exception"] = redact(f"{type(error).__name__}: {error.message}")[-2000:]
-        COMPUTED.emit(result)
-
-
-def look() -> GpuVisibility:
-    """Check each layer from the GPU's device files up to TensorFlow. Must come before any TensorFlow op."""
-    gpus = tf.config.list_physical_devices("GPU")
-    for gpu in gpus:
-        tf.config.experimental.set_memory_growth(gpu, True)
-    if gpus:  # by default, TensorFlow ignores a small GPU on a host that also has a large one
-        os.environ["TF_MIN_GPU_MULTIPROCESSOR_COUNT"] = "1"
-    tf.config.set_soft_device_placement(False)
-    with_cuda = tf.test.is_built_with_cuda()
-    wanted = [cuda.DRIVER, f"libcudnn.so.{tf.sysconfig.get_build_info().get('cudnn_version') or 9}"]
-    return GpuVisibility(
+    parser = argparse.ArgumentParser(prog="gpu.compute", description=__doc__)
+    parser.add_argument("--framework", required=True)
+    parser.add_argument("--cpu", action="store_true", help="use no GPU")
+    parser.add_argument("--full", action="store_true", help="also test memory, copies and half precision")
+    parser.add_argument("--soak", type=float, default=0, metavar="SECONDS")
+    settings = parser.parse_args(arguments)
+    users = {} if settings.cpu else {card["uuid"]: smi.user_of(card) for card in smi.query(SMI_SECONDS)["cards"]}
+    framework = frameworks.load(settings.framework)
+    visibility = GpuVisibility(
+        support=framework.support(),
         device_files=smi.device_files(),
-        nvidia_smi=smi.listing(30),
+        nvidia_smi="" if settings.cpu else smi.listing(SMI_SECONDS),
         hidden=os.environ.get("CUDA_VISIBLE_DEVICES"),
-        tensorflow=tf.__version__,
-        built_with_cuda=with_cuda,
-        missing_libraries=[name for name in wanted if with_cuda and not gpus and not cuda.is_installed(name)],
-        gpus=len(gpus),
+        framework=settings.framework,
+        version=framework.VERSION,
     )
+    GPU_VISIBILITY.emit(visibility)
+    uuids = [] if settings.cpu else [cuda.uuid(ordinal) for ordinal in range(visibility["support"]["gpus"])]
+    for uuid in filter(users.get, uuids):
+        IN_USE.emit({"uuid": uuid, "by": users[uuid]})
+    free = [ordinal for ordinal, uuid in enumerate(uuids) if not users.get(uuid)]
+    framework.use(free)
+    host = framework.device(None)
+    if uuids:
+        testers = [Tester(framework.device(one), host, uuids[one], partial(cuda.properties, one)) for one in free]
+        test_all(testers, settings.full, settings.soak)
+    else:
+        testers = [Tester(host, host, "", None)]
+        _in_turn(testers, Tester.small_results)
+    for tester in testers:
+        COMPUTED.emit(tester.result)
 
 
-def convolution_error() -> float:
-    random = np.random.RandomState(0)
-    image, kernel = random.rand(1, 32, 32, 4).astype("f4"), random.rand(3, 3, 4, 8).astype("f4")
-    expected = sum(image[:, y : y + 30, x : x + 30] @ kernel[y, x] for y in range(3) for x in range(3))
-    return relative_error(tf.nn.conv2d(image, kernel, 1, "VALID"), expected)
+def test_all(testers: Sequence[Tester], full: bool, soak: float) -> None:
+    """Speeds are taken one card at a time, in a moment each: cards share the host's memory and PCIe switches."""
+    _together(testers, "computing", Tester.small_results)
+    _together(testers, "reading the cards' properties", Tester.read_properties)
+    if not _sound(testers):
+        return
+    free = min(tester.free_bytes for tester in _sound(testers))
+    products = [product_for(free, half=False), *([product_for(free, half=True)] if full or soak else [])]
+    if full:
+        _in_turn(testers, Tester.time_memory)
+        _in_turn(testers, Tester.copy_with_host)
+        for tester, peer in permutations([one for one in _sound(testers) if not one.result["wrong"]], 2):
+            _in_turn([tester], partial(Tester.copy_from_peer, peer=peer))
+    for product in products:
+        _in_turn(testers, partial(Tester.time_product, product=product))
+    _load(_sound(testers), products[-1], soak)
+    if full:  # last, because TensorFlow never gives memory back, and cuBLAS would find none
+        _together(testers, "testing the cards' memory", Tester.test_memory)
 
 
-def xla_error() -> float:
-    """The error of a function compiled with XLA, as Keras's `fit` does. It needs ptxas, and libdevice for `exp`."""
-    values = np.linspace(0.5, 4, 1024, dtype="f4")
-    compiled = tf.function(lambda x: tf.sqrt(tf.exp(x) + x), jit_compile=True, autograph=False)
-    return relative_error(compiled(tf.identity(values)), np.sqrt(np.exp(values) + values))
+def _load(testers: Sequence[Tester], product: Product, soak: float) -> None:
+    """Keep all cards busy, and ask nvidia-smi meanwhile: only a busy GPU throttles."""
+    stop, end = Event(), time.monotonic() + (soak or LOAD_SECONDS)
+    uuids, seen = [tester.result["uuid"] for tester in testers], set()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_together, testers, "loading", partial(Tester.load, product=product, stop=stop, is_soak=bool(soak)))
+        try:
+            while (left := end - time.monotonic()) > 0:
+                time.sleep(min(left, SAMPLE_SECONDS))
+                PROGRESS.emit({"stage": "loading"})
+                for card in smi.query(SMI_SECONDS)["cards"]:
+                    if card["uuid"] in uuids and str(card) not in seen:
+                        seen.add(str(card))
+                        LOADED.emit({"card": card})
+        finally:
+            stop.set()
 
 
-def product_under_load(uuid: str) -> tuple[float, float]:
-    """The fraction of wrong rows, and the best TFLOP/s. Queries nvidia-smi meanwhile: only a busy GPU throttles."""
-    random = np.random.RandomState(0)
-    # Small whole numbers are exact in TensorFloat-32 too, and two vector products then check every element.
-    a, b, probe = (random.randint(1, 9, shape).astype("f8") for shape in ((SIDE, SIDE), (SIDE, SIDE), SIDE))
-    left, right = tf.identity(a.astype("f4")), tf.identity(b.astype("f4"))
-    first = tf.matmul(left, right)
-    wrong = float(np.mean(first.numpy() @ probe != a @ (b @ probe)))
-    best, end = math.inf, time.monotonic() + LOAD_SECONDS
-    with ThreadPoolExecutor() as pool:
-        query = None
-        while not (query and query.done()):
-            start = time.perf_counter()
-            products = [tf.matmul(left, right) for _ in range(PRODUCTS)]
-            products[-1][0, 0].numpy()  # waits for the device
-            best = min(best, time.perf_counter() - start)
-            if not all(tf.reduce_all(product == first) for product in products):
-                wrong = 1.0
-            if not query and time.monotonic() > end:
-                query = pool.submit(smi.query, 30)
-    for card in query.result()["cards"]:
-        if card["uuid"] == uuid:
-            LOADED.emit({"card": card})
-    return wrong, PRODUCTS * 2 * SIDE**3 / best / 1e12
+def _sound(testers: Sequence[Tester]) -> list[Tester]:
+    return [tester for tester in testers if not tester.result["exception"]]
 
 
-def relative_error(result: Any, expected: Any) -> float:
-    return float(np.max(np.abs(result.numpy() / expected - 1)))
+def _together(testers: Sequence[Tester], stage: str, step: Callable[[Tester], None]) -> None:
+    PROGRESS.emit({"stage": stage})
+    with ThreadPoolExecutor(len(testers) or 1) as pool:
+        list(pool.map(lambda tester: _in_turn([tester], step), testers))
+
+
+def _in_turn(testers: Sequence[Tester], step: Callable[[Tester], None]) -> None:
+    for tester in _sound(testers):
+        try:
+            step(tester)
+        except Exception as error:  # the other cards go on
+            tester.result["exception"] = redact(f"{type(error).__name__}: {error}")[-2000:]

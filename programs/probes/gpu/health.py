@@ -7,6 +7,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from ...frameworks import installed
 from ...runtime.tools import text
 from . import smi
 from .records import HEALTH, CudaBuild, Health
@@ -19,15 +20,19 @@ def main(arguments: list[str]) -> None:
             on_the_bus=smi.on_the_bus(),
             module_is_loaded=Path("/proc/driver/nvidia/version").exists(),
             hides_cards="CUDA_VISIBLE_DEVICES" in os.environ,
-            build=cuda_build(),
+            builds={name: cuda_build(name) for name in installed()},
         )
     )
 
 
-def cuda_build() -> CudaBuild | None:
-    """What TensorFlow was built for, read without importing it. None without TensorFlow, or without CUDA in it."""
-    spec = find_spec("tensorflow")
-    info = text(Path(spec.origin).parent / "python/platform/build_info.py") if spec and spec.origin else ""
+def cuda_build(framework: str) -> CudaBuild | None:
+    """What a framework was built for, read without importing it. None if it has no CUDA in it."""
+    spec = find_spec(framework)
+    folder = Path(spec.origin or "").parent if spec else Path()
+    if framework == "torch":
+        versions = re.findall(r"(?m)^cuda\b.*= '([\d.]+)'", text(folder / "version.py"))
+        return CudaBuild(cuda=versions[0], targets=[]) if versions else None
+    info = text(folder / "python/platform/build_info.py")
     if not re.search(r"'is_cuda_build'[,:] True", info):
         return None
     version = "".join(re.findall(r"'cuda_version'[,:] '([\d.]+)'", info))

@@ -1,4 +1,4 @@
-"""Reads NCCL's log. TensorFlow silently falls back to gRPC, so nothing else shows that NCCL ran."""
+"""Reads NCCL's log. Nothing else shows its transport, or that TensorFlow has not silently fallen back to gRPC."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ class Capture(TypedDict):
 
 
 class CudaBuild(TypedDict):
-    cuda: str  # empty where the build does not say
+    cuda: str  # empty where the build does not say, as `targets` may be
     targets: list[str]  # sm_80 is machine code, and compute_90 is PTX, which the driver compiles
 
 
@@ -37,26 +37,67 @@ class Health(Record):
     on_the_bus: int
     module_is_loaded: bool
     hides_cards: bool  # whether CUDA_VISIBLE_DEVICES is set, which nvidia-smi ignores
-    build: CudaBuild | None
+    builds: dict[str, CudaBuild | None]  # by installed framework; None if it was built without CUDA
+
+
+class Support(TypedDict):
+    """What a framework sees of the GPUs."""
+
+    gpus: int
+    built_with_cuda: bool
+    missing_libraries: list[str]
+    error: str  # its own reason for seeing none, if it gives one
 
 
 class GpuVisibility(Record):
-    """What each layer sees of the GPUs, from the device files up to TensorFlow."""
+    """What each layer sees of the GPUs, from the device files up to the framework."""
 
     device_files: list[str]
     nvidia_smi: str
     hidden: str | None  # CUDA_VISIBLE_DEVICES
-    tensorflow: str
-    built_with_cuda: bool
-    missing_libraries: list[str]
-    gpus: int
+    framework: str
+    version: str
+    support: Support
+
+
+class Properties(TypedDict):
+    """What CUDA says of a card."""
+
+    capability: int  # 90 for 9.0
+    multiprocessors: int
+    clock_khz: int
+    memory_clock_khz: int
+    memory_bus_bits: int
+    is_integrated: bool  # whether its memory is the host's
+    free_bytes: int
+
+
+class Figures(TypedDict, total=False):
+    tflop_s: float  # in single precision
+    half_tflop_s: float
+    memory_tested_percent: float  # of what was free
+    memory_gb_s: float
+    to_host_gb_s: float
+    from_host_gb_s: float
+    from_peer_gb_s: float  # the slowest
+    soak_first_tflop_s: float
+    soak_last_tflop_s: float
 
 
 class Computed(Record):
-    uuid: str
-    errors: dict[str, float]  # by what was computed
-    tflop_s: float
+    uuid: str  # empty for the CPU
+    errors: dict[str, float]  # relative, by what was computed
+    wrong: dict[str, str]  # by test whose result must be exact: how it was not
+    wrong_from: dict[str, str]  # the same for copies from other cards, by their UUIDs
+    figures: Figures
+    properties: Properties | None
+    pins_memory: bool
     exception: str
+
+
+class InUse(Record):
+    uuid: str
+    by: str
 
 
 class Loaded(Record):
@@ -72,5 +113,6 @@ class Nccl(Record):
 HEALTH: Kind[Health] = Kind("health")
 GPU_VISIBILITY: Kind[GpuVisibility] = Kind("visibility")
 COMPUTED: Kind[Computed] = Kind("computed")
+IN_USE: Kind[InUse] = Kind("in use")
 LOADED: Kind[Loaded] = Kind("loaded")
 NCCL: Kind[Nccl] = Kind("nccl")

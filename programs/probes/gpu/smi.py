@@ -16,9 +16,11 @@ _DOCUMENT = re.compile(rf"(?s){ROOT_TAG}.*?(?:</nvidia_smi_log>|\Z)")
 _PROLOGUE = re.compile(r"<\?xml[^>]*>|<!DOCTYPE[^>]*>")
 _HEALTH_PATH = re.compile(
     r"ecc_errors|remapped_rows/r|retired_pages/p|clocks_\w+_reasons/|fabric|gpu_re|.*link_|mig_mode"
+    r"|fb_memory_usage/(used|reserved)|temperature/gpu_temp$|.*/virtualization_mode"
 )
 _EMPTY_VALUES = ("", "N/A", "0", "No", "None", "False", "Not Active")
 _LOST = re.compile(r"GPU is lost|GPU requires reset|Unknown Error")
+_IDLE_MIB = 200  # an idle card has next to none in use, and CUDA's smallest context takes more
 _NVIDIA, _GRAPHICS = "0x10de", ("0x0300", "0x0302")  # PCI's vendor and classes
 
 
@@ -64,7 +66,34 @@ def count() -> int:
     return len(re.findall(r"(?m)^GPU \d+:", listing(5))) or len(device_files())
 
 
+def user_of(card: Card) -> str:
+    """Who computes on the card, or an empty string. In a container, others' processes show only as used memory."""
+    readings = card["readings"]
+    used = readings.get("fb_memory_usage/used", "0 MiB")
+    if "computing" in readings:
+        return readings["computing"]
+    # A driver before 510 counts what it reserves for itself as used.
+    idle = _IDLE_MIB if "fb_memory_usage/reserved" in readings else 10 * _IDLE_MIB
+    is_hidden = "drawing" not in readings and int("0" + "".join(re.findall(r"\d", used))) > idle
+    return f"a process that holds {used}" if is_hidden else ""
+
+
+def _processes(gpu: ElementTree.Element) -> dict[str, str]:
+    """The first process that computes, and the first that draws, as a desktop does."""
+    found: dict[str, str] = {}
+    for process in gpu.findall("processes/process_info"):
+        name = Path(process.findtext("process_name", "").partition(" ")[0]).name or "a process"
+        kind = "drawing" if "G" in process.findtext("type", "") else "computing"
+        found.setdefault(kind, f"{name} (pid {process.findtext('pid')})")
+    return found
+
+
 def _card(index: int, gpu: ElementTree.Element) -> Card:
+    readings = {
+        path: value
+        for path, value in _leaves(gpu)
+        if _LOST.search(value) or (_HEALTH_PATH.match(path) and value not in _EMPTY_VALUES)
+    }
     return Card(
         index=index,
         uuid=gpu.findtext("uuid", ""),
@@ -72,11 +101,7 @@ def _card(index: int, gpu: ElementTree.Element) -> Card:
         name=gpu.findtext("product_name", ""),
         architecture=gpu.findtext("product_architecture", ""),
         memory=gpu.findtext("fb_memory_usage/total", ""),
-        readings={
-            path: value
-            for path, value in _leaves(gpu)
-            if _LOST.search(value) or (_HEALTH_PATH.match(path) and value not in _EMPTY_VALUES)
-        },
+        readings={**readings, **_processes(gpu)},
     )
 
 

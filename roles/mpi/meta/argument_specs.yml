@@ -14,7 +14,7 @@ argument_specs:
         description: The ranks that a host runs. By default, its physical cores.
       mpi_gpus:
         type: int
-        description: The GPUs that a host has. Above 0 it gets CUDA TensorFlow, and training on its CPU fails.
+        description: The GPUs that a host has. Above 0 it gets its framework with CUDA, and training on its CPU fails.
       mpi_user:
         description: The user who runs jobs.
       mpi_uid:

@@ -34,10 +34,13 @@ if __name__ == "__main__":
     stamp = prefix / ".clusterproof/installed.json"
     usable = (prefix / "bin/python").exists() and "pip" in installed and not is_damaged(installed["pip"])
     unwanted = [name for name in EXCLUSIVE if name in installed and name not in names]
+    # To pip, a PyTorch without CUDA satisfies a request for the one with it.
+    if "+cpu" in installed.get("torch", Path()).name and wanted.get("cuda_torch"):
+        unwanted.append("torch")
     half_unpacked = (prefix / ".clusterproof/uv").exists()  # uv was killed, and may have left out any file
     suspects = {name: path for name, path in installed.items() if name not in [*unwanted, "pip"]}
     damaged = [name for name, path in suspects.items() if half_unpacked or is_damaged(path)]
-    missing = names & {*EXCLUSIVE, "mpi4py", "numpy"} - set(installed)
+    missing = names & {*EXCLUSIVE, "mpi4py", "numpy", "torch"} - set(installed)
     stamped = stamp.exists() and json.loads(stamp.read_text()) == wanted
     current = usable and stamped and not (unwanted or damaged or missing)
     print(json.dumps({"usable": usable, "unwanted": unwanted, "damaged": damaged, "current": current}))

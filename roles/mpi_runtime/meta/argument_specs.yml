@@ -1,11 +1,16 @@
 ---
 argument_specs:
   main:
-    short_description: MPICH, mpi4py and TensorFlow in one pinned environment, at one path on every host
+    short_description: MPICH, mpi4py and the frameworks in one pinned environment, at one path on every host
     options:
       mpi_runtime_tensorflow:
         type: bool
-        description: Install TensorFlow. Without it, validation skips training.
+        description: Install TensorFlow. Without any framework, validation skips training.
+      mpi_runtime_torch:
+        type: bool
+        description: >-
+          Install PyTorch, with CUDA only on hosts that have `mpi_gpus`. Those cannot have TensorFlow as well, since the
+          two need different versions of NCCL.
       mpi_runtime_compilers:
         type: bool
         description: Install the compilers behind mpicc, mpicxx and mpifort, about 400 MB. Turning it off removes nothing.
@@ -27,3 +32,5 @@ argument_specs:
           uses nothing else.
       mpi_runtime_index_url:
         description: A package mirror for pip. By default, whatever each host's pip is set to use.
+      mpi_runtime_torch_index_url:
+        description: An index that has PyTorch's builds without CUDA. By default, uv fetches them from PyTorch's own.

@@ -44,7 +44,7 @@
 
     - name: Download the new packages
       ansible.builtin.command:
-        argv: "{{ mpi_runtime_pip + ['download', '--dest', mpi_runtime_incoming, '--'] + mpi_runtime_requirements }}"
+        argv: "{{ mpi_runtime_pip + ['download', '--dest', mpi_runtime_incoming, '--'] + mpi_runtime_downloads }}"
         stdin: "{{ mpi_runtime_pinned_pip }}"
       changed_when: true
       when: mpi_runtime_downloads_first
@@ -72,6 +72,13 @@
       changed_when: true
       when: mpi_runtime_uses_uv
 
+    - name: Install PyTorch without CUDA
+      ansible.builtin.command:
+        argv: "{{ mpi_runtime_writing + ['sh', '-s', mpi_prefix, mpi_runtime_torch_package, mpi_runtime_uv] }}"
+        stdin: "{{ lookup('ansible.builtin.file', 'fetch-torch') }}"
+      changed_when: true
+      when: mpi_runtime_uv_fetches_torch
+
     - name: Reinstall {{ mpi_runtime_found.damaged | join(', ') }}
       ansible.builtin.command:
         argv: "{{ mpi_runtime_install + ['--ignore-installed', '--no-deps', '--'] + mpi_runtime_found.damaged }}"
@@ -96,7 +103,10 @@
       ansible.builtin.command:
         argv: "{{ mpi_runtime_python + ['-c', mpi_runtime_imports] }}"
       vars:
-        mpi_runtime_imports: import mpi4py, numpy.random{{ ', tensorflow' if mpi_runtime_tensorflow | bool else '' }}
+        mpi_runtime_imports: import mpi4py, numpy.random, {{ item }}
+      loop: >-
+        {{ (['tensorflow'] if mpi_runtime_tensorflow | bool else []) + (['torch'] if mpi_runtime_torch | bool else [])
+           or ['numpy'] }}
       changed_when: true
 
     - name: Record what is installed

@@ -5,6 +5,13 @@
   when: mpi_cluster.obstacles.runtime | length > 0
   run_once: true
 
+- name: Stop if the frameworks' CUDA libraries would clash
+  ansible.builtin.fail:
+    msg: >-
+      {{ inventory_hostname }} has GPUs, and PyTorch and TensorFlow need different versions of NCCL.
+      Set mpi_runtime_tensorflow=false, or bring PyTorch with `clusterproof run --requirements`.
+  when: mpi_gpus | int > 0 and mpi_runtime_adds_torch and mpi_runtime_tensorflow | bool
+
 - name: Install the system's packages
   ansible.builtin.include_role:
     name: mpi

@@ -76,10 +76,14 @@ class Lab:
         patch = json.dumps({"status": {"capacity": amounts, "allocatable": amounts}})
         self.kubectl("patch", "node", node, "--subresource=status", "-p", patch)
 
+    def image_root(self, node):
+        (root,) = (one.parents[2] for one in (self.folder / node).glob("containerd/*/snapshots/*/fs/usr/bin/python"))
+        return root
+
     @contextmanager
     def added_to_image(self, node, files):
         """Meanwhile new containers on that node have these files, as the NVIDIA runtime would add its own."""
-        (root,) = (one.parents[2] for one in (self.folder / node).glob("containerd/*/snapshots/*/fs/usr/bin/python"))
+        root = self.image_root(node)
         for path, text in files.items():
             (root / path).write_text(text)
             (root / path).chmod(0o755)

@@ -101,7 +101,7 @@ class Cluster:
 
     @contextmanager
     def gpus(self, seen, **outputs):
-        """Each worker's nvidia-smi prints its output, and each task's TensorFlow sees `seen` virtual GPUs."""
+        """Each worker's nvidia-smi prints its output, and each task's framework sees `seen` virtual GPUs."""
         with ExitStack() as stack:
             for host, said in outputs.items():
                 (self.folder / f"{host}-bin").mkdir(exist_ok=True)

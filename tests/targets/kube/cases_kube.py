@@ -13,10 +13,9 @@ from clusterproof.targets.kube.pods.controllers import makes_its_pods
 from clusterproof.targets.kube.pods.references import has_its_image, has_its_objects
 from clusterproof.targets.kube.pods.rules import containers_run, matches_known_cause, node_runs_it
 from clusterproof.targets.kube.pods.scheduling import can_roll_out, gets_a_new_node, has_a_node
-from clusterproof.targets.kube.tensorflow.rules import convolves, workers_meet
+from clusterproof.targets.kube.pods.teams import workers_meet
 from tests.case import Case
 from tests.targets.kube.samples import NO_GPU, crashed, event, node, pending, plugin, running, waiting
-from tests.validation.cases_gpu import BLIND, GPU_VISIBILITY
 
 SKU = {"key": "sku", "value": "gpu", "effect": "NoSchedule"}
 SPOT = {"key": "kubernetes.azure.com/scalesetpriority", "value": "spot", "effect": "NoSchedule"}
@@ -244,15 +243,6 @@ PODS = [
     case("pressed", nodes_are_ready, [node(DiskPressure="True"), node("n2")], cause="node-not-ready", says="disk"),
 ]
 
-ON_GPU = {"host": "n1", "visibility": GPU_VISIBILITY, "relative_error": 3e-4}
-ON_CPU = ON_GPU | {"visibility": BLIND}
-
-
-def blind(says, **seen):
-    return case(
-        says, convolves, ON_CPU | {"visibility": BLIND | seen}, running(), 1, cause="tensorflow-sees-no-gpu", says=says
-    )
-
 
 def team(**second):
     """Two healthy workers, but for these changes to the second."""
@@ -268,23 +258,6 @@ def apart(says, hosts=("n1",), **second):
 
 
 TENSORFLOW = [
-    Case("on the GPU", convolves, ON_GPU, running(), 1),
-    Case("no GPU asked for", convolves, ON_CPU, running(), 0),
-    blind("lacks libcudnn.so.9", missing_libraries=["libcudnn.so.9"]),
-    blind("libcuda.so.1 does not load", missing_libraries=["libcuda.so.1", "libcudnn.so.9"]),
-    blind("no /dev/nvidia0", device_files=[]),
-    blind("built without CUDA", built_with_cuda=False),
-    blind("CUDA_VISIBLE_DEVICES", hidden=""),
-    case("one of two", convolves, ON_GPU, running(), 2, cause="tensorflow-sees-no-gpu", says="sees 1"),
-    case(
-        "lost",
-        convolves,
-        ON_CPU | {"visibility": BLIND | {"nvidia_smi": LAST_WORDS["gpu-lost-while-running"]}},
-        running(),
-        1,
-        cause="gpu-lost-while-running",
-    ),
-    case("not a number", convolves, ON_GPU | {"relative_error": float("nan")}, running(), 1, cause="unknown"),
     Case("they meet", workers_meet, team()),
     Case("exempt from the proxy", workers_meet, team(proxy="http_proxy", no_proxy="10.0.0.0/8, .job")),
     apart("names no task", invalid="IndexError"),

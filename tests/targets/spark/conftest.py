@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.frameworks import pytorch
 from tests.labs import need
 from tests.spark.lab import cluster, tools
 from tests.support import report_of
@@ -19,6 +20,7 @@ def no_real_workspace(monkeypatch):
 def lab(tmp_path_factory):
     need("java", root=True)
     tools.fashion_mnist()  # while there is still a network
+    pytorch.environment()
     with cluster.running(tmp_path_factory.mktemp("spark")) as spark:
         yield spark
 

@@ -64,7 +64,7 @@ def test_tensorflows_build_is_read_without_importing_it(tmp_path, monkeypatch, e
     (tmp_path / "python/platform").mkdir(parents=True)
     (tmp_path / "python/platform/build_info.py").write_text(f"build_info = collections.OrderedDict({entries})")
     monkeypatch.setattr(health, "find_spec", lambda _: SimpleNamespace(origin=tmp_path / "__init__.py"))
-    assert health.cuda_build() == build
+    assert health.cuda_build("tensorflow") == build
 
 
 # Shortened lines from the logs in NVIDIA/nccl's issues 952, 1189, 1267, 1412 and 1609.

@@ -1,20 +1,13 @@
 """GPUs on this machine, under real MPICH and TensorFlow, with stand-ins for nvidia-smi and the cards."""
 
-import shutil
-
 import pytest
 
 from tests.support import metrics, named, report_of, statuses
-from tests.validation.gpu import virtual
 from tests.validation.gpu.captures import BAD_MEMORY, NO_DRIVER, capture, on_the_path, uuid
+from tests.validation.gpu.virtual import with_gpus
 
 HERE = ["localhost"]
-
-
-def with_gpus(folder, count, listed=None, **more):
-    shutil.copy(virtual.__file__, folder / "sitecustomize.py")
-    environment = on_the_path(folder, capture(*[{}] * (listed or count)))
-    return environment | {"PYTHONPATH": str(folder), "VIRTUAL_GPUS": str(count), **more}
+BUSY = {"pid": "4711", "type": "C", "process_name": "/usr/bin/python3"}
 
 
 def test_every_gpu_computes_and_gets_a_worker_and_nccl_is_not_claimed(tmp_path):
@@ -30,9 +23,29 @@ def test_every_gpu_computes_and_gets_a_worker_and_nccl_is_not_claimed(tmp_path):
 
 
 def test_one_wrong_element_on_one_gpu_fails_that_gpu(tmp_path):
-    report = report_of("validate", "--local", "--quick", env=with_gpus(tmp_path, 2, VIRTUAL_GPU_FAULT="1"))
+    report = report_of(
+        "validate", "--local", "--quick", env=with_gpus(tmp_path, 2, VIRTUAL_GPU_FAULT="1 multiply spoilt")
+    )
     assert named(report, "fail") == [("gpu-hardware-fault", HERE)]
     assert report["findings"][0]["found"].startswith("GPU 1 of localhost")
+
+
+def test_a_lone_gpu_with_slow_memory_warns_and_the_page_shows_its_floor(tmp_path):
+    environment, page = with_gpus(tmp_path, 1, VIRTUAL_GPU_FAULT="0 xor slow"), tmp_path / "page.html"
+    report = report_of("validate", "--local", "--only=gpu.compute", "--html", page, env=environment)
+    assert (report["verdict"], named(report)) == ("pass", [("gpu-slow", HERE)])
+    assert "memory bandwidth is" in report["findings"][0]["found"]
+    assert "peak 0.1<br>floor 0.035" in page.read_text()
+
+
+def test_a_gpu_in_use_is_named_and_neither_tested_nor_trained_on(tmp_path):
+    process = {f"processes/process_info/{key}": value for key, value in BUSY.items()}
+    report = report_of("validate", "--local", "--only=training", env=with_gpus(tmp_path, 2, cards=[process, {}]))
+    for check in ("gpu.compute", "training"):
+        assert [gpu["uuid"] for gpu in metrics(report, check)["gpus"]] == [uuid(1)]
+    assert [gap["why"] for gap in report["not_checked"] if uuid(0) in gap["what"]] == [
+        "it is in use by python3 (pid 4711)"
+    ]
 
 
 def test_tensorflow_must_see_every_declared_gpu(tmp_path):

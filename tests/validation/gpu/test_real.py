@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support import metrics, report_of
+from tests.support import metrics, named, report_of
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(3600)]
 ENVIRONMENT = {"PATH": os.environ["PATH"]}  # from before the stand-in is put on it
@@ -23,7 +23,8 @@ def uuids():
 @pytest.fixture(scope="module")
 def report(uuids):
     python = os.environ.get("GPU_PYTHON") or pytest.skip("run this by `make test-gpu`")
-    return report_of("validate", "--local", "--python", python, f"--gpus={len(uuids)}", env=ENVIRONMENT, timeout=3000)
+    flags = [f"--gpus={len(uuids)}", "--soak=10"]
+    return report_of("validate", "--local", "--python", python, *flags, env=ENVIRONMENT, timeout=3000)
 
 
 def test_every_card_is_read_computes_and_trains(report, uuids):
@@ -31,6 +32,13 @@ def test_every_card_is_read_computes_and_trains(report, uuids):
     for check in ("gpu.health", "gpu.compute", "training"):
         assert sorted(gpu["uuid"] for gpu in metrics(report, check)["gpus"]) == uuids
     assert metrics(report, "training")["devices"] == ["GPU"]
+
+
+def test_a_healthy_card_is_above_its_floors_and_under_its_peaks(report):
+    assert not named(report)
+    for gpu in metrics(report, "gpu.compute")["gpus"]:
+        assert gpu["memory_tested_percent"] > 75
+        assert gpu["expected"]["memory_gb_s"]["floor"] < gpu["memory_gb_s"] < gpu["expected"]["memory_gb_s"]["peak"]
 
 
 def test_nccl_carries_the_collectives_and_training(report, uuids):

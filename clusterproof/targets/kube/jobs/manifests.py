@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any
 
+from kubernetes.utils import parse_quantity
+
 from clusterproof.programs.supervisor.library import source
 from clusterproof.programs.supervisor.records import JOB, PROGRAMS, Job
 from clusterproof.targets.kube.jobs.storage import Storage
@@ -60,7 +62,8 @@ def as_worker(manifest: Object, job: Job, storage: Storage, shared_memory: Objec
     manifest["spec"]["backoffLimitPerIndex"] = job["restarts"]
     node = {"fieldRef": {"fieldPath": "spec.nodeName"}}
     spec["containers"][0]["env"].append({"name": "CLUSTERPROOF_HOST", "valueFrom": node})
-    if shared_memory:
+    own = spec["volumes"][0]["emptyDir"]
+    if shared_memory and parse_quantity(shared_memory.get("sizeLimit", "1Pi")) > parse_quantity(own["sizeLimit"]):
         spec["volumes"][0]["emptyDir"] = shared_memory
     if storage.is_shared:
         storage.add_to(spec)

@@ -8,7 +8,7 @@ from kubernetes.utils import parse_quantity
 
 from clusterproof.targets.kube.objects import GPU, Object
 
-# Per rank: the preferred amount, and the minimum that TensorFlow runs with. A smaller quota gets fewer pods.
+# Per rank: the preferred amount, and the minimum that a framework runs with. A smaller quota gets fewer pods.
 _REQUESTS = {"cpu": ("100m", "10m"), "memory": ("512Mi", "32Mi")}
 _LIMITS = {"cpu": ("2", "100m"), "memory": ("2Gi", "512Mi")}
 _GPU_RANK_MEMORY = "6Gi"  # CUDA's libraries alone take several

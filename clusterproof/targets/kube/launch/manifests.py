@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from clusterproof.stacks.config.workloads import shm_size
 from clusterproof.targets.kube import objects
 from clusterproof.targets.kube.launch.groups import Group
 from clusterproof.targets.kube.objects import OURS, POOL, Object, name
@@ -33,7 +34,10 @@ def manifest(preflight: Preflight, group: Group, team: str, job: str, resources:
     notebook_spec = notebook.pod["spec"] if notebook else {}
     claims, mounts = notebook.volume_claims() if notebook and group.volumes else ([], [])
     user = notebook_spec.get("securityContext", {}).get("runAsUser") or USER
-    variables = {"HOME": "/tmp", "no_grpc_proxy": team} | ({} if group.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"})
+    # PyTorch looks the user's name up, and the image has no account with this uid.
+    variables = {"HOME": "/tmp", "USER": "clusterproof", "no_grpc_proxy": team} | (
+        {} if group.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}
+    )
     # A stack's notebook has the user's variables in a Secret, and their packages on the volume.
     stack_container = notebook.container if notebook and notebook.is_from_stack else {}
     variables |= {
@@ -69,7 +73,10 @@ def manifest(preflight: Preflight, group: Group, team: str, job: str, resources:
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "containers": [container],
-        "volumes": [{"name": "clusterproof-shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}}, *claims],
+        "volumes": [
+            {"name": "clusterproof-shm", "emptyDir": {"medium": "Memory", "sizeLimit": shm_size(group.gpus)}},
+            *claims,
+        ],
     }
     identity = {_IDENTITY: "true"} if notebook and _IDENTITY in objects.labels(notebook.pod) else {}
     labels = preflight.labels | {OURS: team}

@@ -1,8 +1,7 @@
 """Runs a job in the validation's pods, or inside the notebook where that holds the only GPUs."""
 
-import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,12 +27,16 @@ from clusterproof.targets.kube.nodes.rules import out_of_reach
 from clusterproof.targets.kube.objects import name
 from clusterproof.targets.kube.pods.rules import diagnose, merged, out_of_memory
 from clusterproof.targets.kube.preflight import Preflight
-from clusterproof.validation.measured import Convolutions
 
 MEETING_SECONDS = 45  # cluster DNS may remember for 30 s that a name did not exist
 WATCH_SECONDS = 5
 KEPT_FOR_SILENCE = 20_000
-FIRST_PORT = 2222  # each rank in a pod takes two ports: one for TensorFlow, one to meet its peers
+FIRST_PORT = 2222  # each rank in a pod takes two ports: one for a framework, one to meet its peers
+
+
+@dataclass(frozen=True)
+class Frameworks:
+    by_host: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -82,7 +85,7 @@ class KubeRunner:
             at_least = 1 if objects.looks_like_gpu_node(node) else 0
             gpus[name(node)] = max(gpus[name(node)], objects.whole_gpus(node), at_least)
         return [
-            Worker(host, pods.count(host) or 1, count, host not in preflight.measured[Convolutions].without_tensorflow)
+            Worker(host, pods.count(host) or 1, count, preflight.measured[Frameworks].by_host.get(host))
             for host, count in gpus.items()
         ]
 
@@ -104,13 +107,16 @@ class KubeRunner:
         if job.per == "worker":
             members = [*self.notebook_with_gpus(), *members]
         elif job.per != "host":
-            members = [member for member in members if member.gpus] or self.notebook_with_gpus() or members
+            with_gpus = [one for one in members if one.gpus and (not job.gpus or one.host in job.gpus)]
+            members = with_gpus or self.notebook_with_gpus() or members
         if job.gpus and not any(member.gpus for member in members):
             raise CouldNotCheck("other pods hold every GPU.", "Free one, or pass --gpus 0.")
         if not members:
             raise CouldNotCheck("the notebook's volume fits one node only, and no worker is there.", "See --nodes.")
         # The notebook counts as a host of its own, so that our pod beside it gets a rank too.
-        workers = [Worker(one.host if one in self.team.members else "", gpus=one.gpus) for one in members]
+        gpus = [min(one.gpus, job.gpus.get(one.host, 0)) if job.gpus else one.gpus for one in members]
+        hosts = [one.host if one in self.team.members else "" for one in members]
+        workers = [Worker(host, gpus=count) for host, count in zip(hosts, gpus, strict=True)]
         counts = place(workers, job.per, job.size, on_gpus=bool(job.gpus), at_least=TEAM, oversubscribe=False)
         return [(member, index) for member, count in zip(members, counts, strict=True) for index in range(count)]
 
@@ -151,11 +157,8 @@ class KubeRunner:
         process = processes[rank]
         place = {"HOST": process.member.host, "RANK": rank, "SIZE": len(processes), "LOCAL_RANK": process.local_rank}
         variables = {f"CLUSTERPROOF_{key}": str(value) for key, value in place.items()}
-        if not objects.is_ours(process.member.pod):
-            variables["CLUSTERPROOF_GUEST"] = "1"
         if job.team:
-            workers = {"worker": [one.address(0) for one in processes]}
-            variables["TF_CONFIG"] = json.dumps({"cluster": workers, "task": {"type": "worker", "index": rank}})
+            variables["CLUSTERPROOF_WORKERS"] = " ".join(one.address(0) for one in processes)
             variables["CLUSTERPROOF_PEERS"] = " ".join(one.address(1) for one in processes)
         return variables
 

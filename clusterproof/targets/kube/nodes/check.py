@@ -12,6 +12,7 @@ from clusterproof.targets.kube.api import Refused, path
 from clusterproof.targets.kube.launch.groups import plan_pods
 from clusterproof.targets.kube.launch.runner import KubeRunner
 from clusterproof.targets.kube.launch.team import Member
+from clusterproof.targets.kube.nodes import frameworks
 from clusterproof.targets.kube.nodes.choice import choose
 from clusterproof.targets.kube.nodes.rules import advertise_their_gpus, nodes_are_ready, out_of_reach
 from clusterproof.targets.kube.objects import Object, name
@@ -101,7 +102,8 @@ def pods_start(validation: Validation[KubeRunner]) -> Outcome:
     summary += f" started on {listing(hosts) or 'no node'}"
     for notebook in validation.runner.notebook_with_gpus():
         summary += f"; the notebook holds {counted(notebook.gpus, 'GPU')} on {notebook.host}"
-    return replace(preflight.outcome(summary, findings), metrics={} if findings else {"hosts": hosts}, gaps=gaps)
+    outcome = replace(preflight.outcome(summary, findings), metrics={} if findings else {"hosts": hosts}, gaps=gaps)
+    return outcome if findings else replace(outcome, measured=frameworks.find(validation))
 
 
 def _new_nodes(preflight: Preflight, members: list[Member]) -> list[Object]:

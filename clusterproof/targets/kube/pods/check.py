@@ -21,8 +21,8 @@ from clusterproof.targets.kube.objects import Object, PodSnapshot, name
 from clusterproof.targets.kube.pods.controllers import awaits_new_pod, lacks_pods, makes_its_pods
 from clusterproof.targets.kube.pods.rules import diagnose, merged
 from clusterproof.targets.kube.pods.scheduling import waits_for_room
+from clusterproof.targets.kube.pods.teams import workers_meet
 from clusterproof.targets.kube.preflight import ApiServer, Preflight, Workloads
-from clusterproof.targets.kube.tensorflow.rules import workers_meet
 from clusterproof.validation.engine import NotChecked, Outcome, Skip
 
 # A Job can leave many failed pods with the same cause.

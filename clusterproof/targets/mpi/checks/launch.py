@@ -15,7 +15,7 @@ def _can_start(cluster: Cluster) -> bool:
     build = cluster.survey.build
     faults = {one.cause for one in cluster.findings if one.check == "mpi.software" and one.severity == "fail"}
     has_python = all(found and not found["python_error"] for found in build.hosts.values())
-    return bool(build.launcher) and has_python and faults <= {"python-env-differs"}
+    return bool(build.launcher or build.is_without_mpi) and has_python and faults <= {"python-env-differs"}
 
 
 def check(validation: Validation[MpiRunner]) -> Outcome:
@@ -26,9 +26,8 @@ def check(validation: Validation[MpiRunner]) -> Outcome:
     traits = {record["host"]: record["traits"] for record in TRAITS.of(result.records)}
     infiniband = [host for host, facts in cluster.facts.items() if facts["infiniband"]]
     findings = [*has_scratch_space(traits), *limits_leave_room(traits, infiniband)]
-    return Outcome(
-        f"{cluster.survey.build.mpiexec} started {result.summary}", findings, measured=RankEnvironments(traits)
-    )
+    launcher = cluster.survey.build.mpiexec if validation.has_mpi else "ssh"
+    return Outcome(f"{launcher} started {result.summary}", findings, measured=RankEnvironments(traits))
 
 
 CHECK = Check(

@@ -120,7 +120,7 @@ def check(cluster: Cluster) -> Outcome:
     if exhausted:
         summary += f"; all of MPI's ports are taken on {listing(exhausted)}, so jobs will start late"
     if any(facts["firewall_limits_members"] for facts in cluster.facts.values()):
-        summary += "; the firewall opens only MPI's ports, so PyTorch needs mpi_firewall_trust_members"
+        summary += "; the firewall opens only MPI's ports, so Dask and Ray need mpi_firewall_trust_members"
     if sampled:
         summary += " (a sample of the pairs)"
     return Outcome(summary, findings, {"sampled": sampled}, measured=Ports(exhausted))

@@ -1,8 +1,10 @@
 """The launcher, the MPI library and Python on every host."""
 
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 
 from clusterproof.common.compare import outliers
+from clusterproof.programs.frameworks import TITLES
 from clusterproof.report.findings import excerpt, rule, unknown
 from clusterproof.report.model import Finding
 from clusterproof.report.text import listing
@@ -20,7 +22,8 @@ def everything_is_there(build: Build) -> Iterator[Finding]:
             f"looking for mpiexec and Python hangs on {listing(hung)}", "paths on file systems that answer", hung
         )
     errors = {host: found["python_error"] or found["versions"]["error"] for host, found in answers.items()}
-    if broken := [host for host, error in errors.items() if error]:
+    harmless = "ModuleNotFoundError: No module named 'mpi4py'" if build.is_without_mpi else ""
+    if broken := [host for host, error in errors.items() if error not in ("", harmless)]:
         finding = Finding(
             cause="python-env-differs",
             hosts=broken,
@@ -37,7 +40,7 @@ def everything_is_there(build: Build) -> Iterator[Finding]:
     needed = set(answers[build.head]["proxies"]) if build.head in answers else set()
     needed |= set(build.launcher.proxies) if build.launcher and len(answers) > 1 else set()
     lacking = {host: sorted(needed - set(found["proxies"])) for host, found in answers.items()}
-    if build.head in answers and not answers[build.head]["launcher"]:
+    if build.head in answers and not (answers[build.head]["launcher"] or build.is_without_mpi):
         lacking[build.head] = [build.mpiexec]
     if hosts := [host for host, missing in lacking.items() if missing and host not in broken]:
         yield Finding(
@@ -105,7 +108,8 @@ def mpicc_suits_the_launcher(build: Build) -> Iterator[Finding]:
 
 @rule("python-env-differs")
 def one_python_everywhere(build: Build, required: Collection[str] = ()) -> Iterator[Finding]:
-    versions = {host: build.hosts[host]["versions"] for host in build.hosts if build.library_on(host)}
+    working = [host for host in build.hosts if (build.packages if build.is_without_mpi else build.library_on)(host)]
+    versions = {host: build.hosts[host]["versions"] for host in working}
     table = {host: {"Python": ".".join(v["python"].split(".")[:2]), **v["packages"]} for host, v in versions.items()}
     odd: dict[str, list[str]] = {}
     absent = False
@@ -140,7 +144,9 @@ def check(cluster: Cluster) -> Outcome:
     if share and unshared and any(path.startswith(f"{share}/") for path in (build.python, build.mpiexec)):
         raise NotChecked("needs mpi.share")
     architectures = {host: facts["architecture"] for host, facts in cluster.facts.items()}
-    required = ["tensorflow"] if cluster.host_list.settings.get("tensorflow") else []
+    # The inventory speaks of the roles' Python, and of no other.
+    is_the_roles = not cluster.options.python or cluster.options.python == f"{Path(build.mpiexec).parent}/python"
+    required = [name for name in TITLES if is_the_roles and cluster.host_list.settings.get(name)]
     findings = [*everything_is_there(build), *one_mpi_everywhere(build, architectures)]
     if not any(finding.cause == "launcher-library-mismatch" for finding in findings):
         findings += mpicc_suits_the_launcher(build)

@@ -142,6 +142,9 @@ def run_world(
 
 def check(validation: Validation[MpiRunner]) -> Outcome:
     runner, cluster = validation.runner, validation.runner.cluster
+    if not validation.has_mpi:
+        met = validation.run(JobSpec("hello", what="meeting over TCP", per="trainer", team=True, starting=10))
+        return Outcome(f"there is no MPI; {met.summary} met over TCP", metrics={"ranks": len(met.ranks)})
     job = JobSpec(
         "world", [ONCE_A_HOST] if cluster.options.quick else [], per="slot", reports_at_start=True, starting=10
     )

@@ -45,6 +45,7 @@ class Build:
     head: str
     wrappers: dict[str, dict[str, str]] = field(default_factory=dict)  # by language, as compilers.find gives them
     libmpi: str = ""  # the library to call directly, where there is no mpi4py
+    is_without_mpi: bool = False  # whether the hosts have a framework and no trace of MPI, so that ssh starts the ranks
 
     def library_on(self, host: str) -> str:
         return str(((self.hosts.get(host) or {}).get("versions") or {}).get("library", ""))
@@ -83,10 +84,15 @@ class Build:
     def settings(self, host: str) -> dict[str, str]:
         return dict((self.hosts.get(host) or {}).get("settings", {}))
 
+    def packages(self, host: str) -> dict[str, str]:
+        """The versions of those that it has."""
+        versions = (self.hosts.get(host) or {}).get("versions") or {}
+        return {name: version for name, version in versions.get("packages", {}).items() if version}
+
     def traits(self, host: str) -> dict[str, str]:
         """The host's packages, loaded libraries and MPI settings from files, as traits."""
         versions = (self.hosts.get(host) or {}).get("versions") or {}
-        packages = {f"package {name}": version for name, version in versions.get("packages", {}).items() if version}
+        packages = {f"package {name}": version for name, version in self.packages(host).items()}
         # NET_DEV settings are left out, because interface names often differ between healthy hosts.
         files = {
             f"setting {k}": v

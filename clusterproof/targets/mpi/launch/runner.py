@@ -1,7 +1,8 @@
 """Runs a job under the site's own launcher."""
 
-import json
+import itertools
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from signal import SIGTERM
@@ -11,6 +12,8 @@ from typing import Any
 from clusterproof.common.threads import Cancelled
 from clusterproof.launch import TEAM, JobResult, JobSpec, Rank, Worker, ending_of
 from clusterproof.launch.placement import place
+from clusterproof.programs.frameworks import TITLES
+from clusterproof.programs.probes.agent.network import ssh_command
 from clusterproof.programs.runtime.records import KILLED, parse
 from clusterproof.targets.mpi.cluster import Cluster
 from clusterproof.targets.mpi.launch.watch import Watcher, lost_or_frozen_hosts
@@ -37,11 +40,11 @@ class MpiRunner:
         cluster, workers = self.cluster, []
         for host, facts in cluster.facts.items():
             versions = cluster.survey.versions_so_far(host)
-            has_tensorflow = not versions or bool(versions["packages"]["tensorflow"])
+            frameworks = [name for name in TITLES if versions["packages"].get(name)] if versions else None
             interface = cluster.survey.interface_so_far(host)
             gpus = self._gpus_asked(host) or facts["gpus"]
             workers.append(
-                Worker(host, cluster.slots(host), gpus, has_tensorflow, interface["speed_mbit"] if interface else None)
+                Worker(host, cluster.slots(host), gpus, frameworks, interface["speed_mbit"] if interface else None)
             )
         return workers
 
@@ -49,23 +52,22 @@ class MpiRunner:
         cluster, launch = self.cluster, launch or Launch()
         cluster.require_all()
         slots, build, folder = launch.slots or self._place(job), cluster.survey.build, cluster.pool.folder
-        launcher = build.require_known_launcher()
         # Ranks that share a core take turns, and many hosts take a while to log in to.
         slack = max(count / cluster.facts[host]["cpus"] for host, count in slots.items()) + len(slots) / 2
         if cluster.measured[Ports].exhausted_on:  # the transport tries each busy port in turn
             slack += 30
         program = [cluster.client.programs(job.program, job.files), job.program, *job.arguments]
-        flags = [
-            *launcher.flags([name for name in build.environment if name not in launch.unset]),
-            launcher.hostfile_flag,
-        ]
-        command = [build.mpiexec, *flags, f"{folder}/machinefile", "-n", str(sum(slots.values())), build.python]
-
-        for_all = self._ports(slots) if job.runs_user_code else {}
-        for_all |= {"LIBMPI": build.libmpi} if build.libmpi else {}
+        for_all = {"LIBMPI": build.libmpi} if build.libmpi else {}
+        if build.is_without_mpi:
+            command, addresses = self._over_ssh(slots, program), self._addresses(slots, each=2)
+            for_all |= {"WORKERS": " ".join(addresses[::2]), "PEERS": " ".join(addresses[1::2])} if job.team else {}
+        else:
+            passed_on = [name for name in build.environment if name not in launch.unset]
+            command = [*self.mpiexec(slots, f"{folder}/machinefile", passed_on), *program]
+            for_all |= {"TEAM": "mpi", **({"WORKERS": " ".join(self._addresses(slots))} if job.runs_user_code else {})}
 
         def environment(host: str) -> dict[str, Any]:
-            own = {"HOST": host, "TEAM": "mpi", "ADDRESS": cluster.survey.addresses[host] or cluster.survey.names[host]}
+            own = {"HOST": host, "ADDRESS": cluster.survey.addresses[host] or cluster.survey.names[host]}
             variables = {f"CLUSTERPROOF_{name}": value for name, value in (own | for_all).items()}
             return {"environment": {**variables, **dict.fromkeys(launch.unset), **launch.environments.get(host, {})}}
 
@@ -73,7 +75,7 @@ class MpiRunner:
         running = cluster.pool.agents[cluster.head].ask(
             "jobs.run",
             folder=folder,
-            command=launch.command(program) if launch.command else [*command, *program],
+            command=launch.command(program) if launch.command else command,
             machinefile=self.hostfile(slots),
             env={**build.environment, **dict.fromkeys(launch.unset)},
         )
@@ -93,20 +95,39 @@ class MpiRunner:
             result.findings = list(lost_or_frozen_hosts(job.name, watched.lost, watched.frozen))
         return result
 
-    def _ports(self, slots: Mapping[str, int]) -> dict[str, str]:
-        """A free port for each rank of a job that does not learn its peers from MPI."""
+    def mpiexec(self, slots: Mapping[str, int], machinefile: str, variables: Collection[str]) -> list[str]:
+        """The command that starts Python once for each rank, and passes these variables on."""
+        build = self.cluster.survey.build
+        launcher = build.require_known_launcher()
+        flags = [*launcher.flags(variables), launcher.hostfile_flag, machinefile, "-n", str(sum(slots.values()))]
+        return [build.mpiexec, *flags, build.python]
+
+    def shell_on(self, host: str, script: str) -> list[str]:
+        """The command with which the head runs a shell script on a host."""
         cluster = self.cluster
-        free = cluster.client.ask(
-            "network.free_ports",
-            slots,
-            each=lambda h: {"count": slots[h], "ports": cluster.survey.build.rank_ports(h)},
+        if host == cluster.head:
+            return ["sh", "-c", script]
+        user = f"{cluster.hosts[host].ssh_user}@" if host in cluster.other_users else ""
+        return [*ssh_command(cluster.seconds(10)), user + cluster.survey.names[host], shlex.join(["sh", "-c", script])]
+
+    def _over_ssh(self, slots: Mapping[str, int], program: list[str]) -> list[str]:
+        """What takes mpiexec's place where there is no MPI."""
+        build, ranks, logins = self.cluster.survey.build, itertools.count(), []
+        shared = [f"{name}={value}" for name, value in build.environment.items()]
+        shared.append(f"CLUSTERPROOF_SIZE={sum(slots.values())}")
+        for host, size in slots.items():
+            places = [[f"CLUSTERPROOF_RANK={next(ranks)}", f"CLUSTERPROOF_LOCAL_RANK={local}"] for local in range(size)]
+            commands = [["env", *shared, *place, build.python, *program] for place in places]
+            logins.append(self.shell_on(host, _at_once(commands)))
+        return ["sh", "-c", _at_once(logins)]
+
+    def _addresses(self, slots: Mapping[str, int], each: int = 1) -> list[str]:
+        """Free ports for each rank of a job that does not learn its peers from MPI."""
+        survey = self.cluster.survey
+        free = self.cluster.client.ask(
+            "network.free_ports", slots, each=lambda h: {"count": each * slots[h], "ports": survey.build.rank_ports(h)}
         )
-        addresses = [
-            f"{cluster.survey.addresses[host] or cluster.survey.names[host]}:{port}"
-            for host in slots
-            for port in free[host]
-        ]
-        return {"PORTS": json.dumps(addresses)}
+        return [f"{survey.addresses[host] or survey.names[host]}:{port}" for host in slots for port in free[host]]
 
     def close(self) -> None:
         self.cluster.pool.close()
@@ -161,3 +182,7 @@ class MpiRunner:
         if reason and ending == "done" and job.must_exit_cleanly:
             ending = "hung" if hung else "failed"
         return JobResult(ending, ranks, records, ended["output"], reason, list(dict.fromkeys(frames)) if hung else [])
+
+
+def _at_once(commands: list[list[str]]) -> str:
+    return " & ".join([*map(shlex.join, commands), "wait"])

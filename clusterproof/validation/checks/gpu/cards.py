@@ -1,7 +1,7 @@
 """Rules about the cards that nvidia-smi lists. Each card is paired with its host name, empty in a saved capture."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from clusterproof.programs.probes.gpu.records import Card
 from clusterproof.report.findings import rule, warning
@@ -50,7 +50,6 @@ _SLOWDOWNS = {
 }
 # The current generation is ignored, because it drops while a card is idle.
 _PCIE = {"link_widths/current_link_width": "{} lanes", "pcie_gen/max_link_gen": "generation {}"}
-MIN_RELATIVE_SPEED = 0.7  # compared with the fastest card of the same model
 
 
 def describe_card(host: str, card: Card) -> str:
@@ -107,19 +106,3 @@ def links_match(cards: Sequence[HostCard]) -> Iterator[Finding]:
                     expected=f"{words.format(best[card['name']])}, as another {card['name']} has",
                     fix="Reseat the card, or move it to a slot like the others'. See LnkSta in `lspci -vv`.",
                 )
-
-
-@rule("gpu-slower-than-peers")
-def speeds_match(cards: Sequence[HostCard], tflop_s: Mapping[tuple[str, str], float]) -> Iterator[Finding]:
-    """Warn about a card that computes more slowly than others of its model. `tflop_s` is keyed by (host, UUID)."""
-    known = [(tflop_s[host, card["uuid"]], host, card) for host, card in cards if (host, card["uuid"]) in tflop_s]
-    best = {card["name"]: speed for speed, _, card in sorted(known, key=lambda one: one[0])}
-    for speed, host, card in known:
-        if speed < MIN_RELATIVE_SPEED * best[card["name"]]:
-            yield warning(
-                cause="gpu-slower-than-peers",
-                hosts=[host],
-                found=f"{describe_card(host, card)} multiplies matrices at {speed:.3g} TFLOP/s",
-                expected=f"about {best[card['name']]:.3g}, as another {card['name']} does",
-                fix="Look for other work on it, and for a lower power limit or locked clocks, in `nvidia-smi -q`.",
-            )

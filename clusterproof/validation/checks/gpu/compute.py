@@ -1,61 +1,153 @@
-"""Runs computations on each GPU and checks the results. Collectives and training use the GPUs only if all pass."""
+"""Tests each GPU through each framework. Collectives and training use the GPUs only if all pass."""
 
-from clusterproof.common.errors import CouldNotCheck
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
 from clusterproof.launch import JobSpec, Runner
-from clusterproof.programs.probes.gpu.records import COMPUTED, GPU_VISIBILITY, LOADED
-from clusterproof.report.model import Finding
+from clusterproof.programs.frameworks import TITLES
+from clusterproof.programs.probes.gpu.records import COMPUTED, GPU_VISIBILITY, IN_USE, LOADED, Card, Computed
+from clusterproof.report.model import Finding, Gap
 from clusterproof.report.text import counted, listing
-from clusterproof.validation.checks.gpu.cards import cards_are_healthy, describe_card, speeds_match
-from clusterproof.validation.checks.gpu.tensorflow import computes_correctly, sees_every_gpu
+from clusterproof.validation.checks.gpu import speeds
+from clusterproof.validation.checks.gpu.cards import cards_are_healthy, describe_card
+from clusterproof.validation.checks.gpu.results import HOST_FIXES, computes_correctly, sees_every_gpu
 from clusterproof.validation.engine import NotChecked, Outcome, Skip
-from clusterproof.validation.measured import GpuInventory, GpuResults
+from clusterproof.validation.measured import Computations, Gpu, GpuInventory, GpuResults
 from clusterproof.validation.shared import SharedCheck
 from clusterproof.validation.target import Validation
 
-FIRST_STEP_SECONDS = 300  # a GPU loads cuDNN, tunes it, and may compile all of TensorFlow's kernels
+FIRST_STEP_SECONDS = 300  # a GPU loads cuDNN, tunes it, and may compile all of a framework's kernels
+SECONDS = 1800
+LEAST_TESTED_PERCENT = 75
 
 
 def check(validation: Validation[Runner]) -> Outcome:
     if not validation.must_use_gpus():
         raise Skip("left out by --gpus 0" if validation.options.gpus == 0 else "there is no GPU")
-    if lacking := validation.hosts_without_tensorflow():
-        hint = "Install it, or name another Python with --python; on Databricks, use an ML runtime."
-        raise CouldNotCheck(f"there is no TensorFlow on {listing(lacking)}.", hint)
-    cards = validation.measured[GpuInventory].cards
-    result = validation.run(
-        JobSpec("gpu.compute", what="computing on the GPUs", per="worker", starting=FIRST_STEP_SECONDS, longest=3600)
-    )
-    findings: list[Finding] = []
-    declared = {rank.host for rank in result.ranks if rank.gpus}
-    for rank, visibility in result.with_ranks(GPU_VISIBILITY):
-        wanted = rank.gpus if rank.host in declared else sum(host == rank.host for host, _ in cards)
-        findings += sees_every_gpu(rank.host, visibility, wanted, rank.host in declared)
-    computed = {(one["host"], one["uuid"]): one for one in COMPUTED.of(result.records)}
-    names = {(host, card["uuid"]): describe_card(host, card) for host, card in cards}
-    for (host, uuid), one in computed.items():
-        findings += computes_correctly(one, names.get((host, uuid), f"{uuid} of {host}"))
-    speeds = {gpu: one["tflop_s"] for gpu, one in computed.items() if one["tflop_s"]}
-    busy = cards_are_healthy([(one["host"], one["card"]) for one in LOADED.of(result.records)])
-    findings += [*filter(validation.is_new, busy), *speeds_match(list(cards), speeds)]
-    if not (speeds or findings):
+    validation.require_frameworks(must=True)
+    runs = compute(validation)
+    outcome = judge_results(validation, runs)
+    cards, records = _cards(validation, runs), runs.results[-1].records
+    computed = {(one["host"], one["uuid"]): one for one in COMPUTED.of(records) if one["uuid"]}
+    loaded = [(one["host"], one["card"]) for result in runs.results for one in LOADED.of(result.records)]
+    findings = [*outcome.findings, *cards_are_healthy(loaded), *_slow_cards(computed, cards)]
+    outcome.findings = list({one.found: one for one in filter(validation.is_new, findings)}.values())
+    if not (computed or outcome.gaps or findings):
         raise NotChecked("no worker has a GPU")
-    results = GpuResults(list(speeds), list(speeds) if all(one.severity == "warn" for one in findings) else [])
-    summary = f"{counted(len(speeds), 'GPU')} computed"
-    summary += f", the slowest at {min(speeds.values()):.3g} TFLOP/s" if speeds else ""
-    rows = [{"host": host, "uuid": uuid, "tflop_s": float(f"{speed:.3g}")} for (host, uuid), speed in speeds.items()]
-    return Outcome(
-        summary, list({finding.found: finding for finding in findings}.values()), {"gpus": rows}, measured=results
-    )
+    rows = [_row(gpu, one, cards.get(gpu), loaded) for gpu, one in computed.items() if "tflop_s" in one["figures"]]
+    outcome.summary, outcome.metrics = _summary(rows, validation), {"gpus": rows, "frameworks": validation.frameworks()}
+    for row in (row for row in rows if row.get("memory_tested_percent", 100) < LEAST_TESTED_PERCENT):
+        why = f"there was room to test only {row['memory_tested_percent']:.0f}% of what was free"
+        outcome.gaps.append(Gap(what=f"the memory of {row['uuid']}", why=why, hosts=[row["host"]]))
+    return outcome
+
+
+def compute(validation: Validation[Runner]) -> Computations:
+    """Run the program once with each framework, unless an earlier check has.
+
+    The long tests are about the card, so only the last framework runs them: PyTorch, if it is there, copies faster.
+    """
+    if validation.measured[Computations].results:
+        return validation.measured[Computations]
+    options, names, results = validation.options, validation.frameworks(), []
+    for name in names:
+        arguments = [f"--framework={name}", *([] if validation.must_use_gpus() else ["--cpu"])]
+        if name == names[-1]:
+            arguments += [*([] if options.quick else ["--full"]), f"--soak={options.soak or 0}"]
+        longest = SECONDS + (options.soak or 0) / min(options.patience, 1)
+        what = f"computing with {TITLES[name]}"
+        job = JobSpec("gpu.compute", arguments, what, per="worker", starting=FIRST_STEP_SECONDS, longest=longest)
+        results.append(validation.run(job))
+    return Computations(results)
+
+
+def judge_results(
+    validation: Validation[Runner],
+    runs: Computations,
+    places: Callable[[str, bool], tuple[str, Mapping[str, str]]] = lambda host, _: (host, HOST_FIXES),
+) -> Outcome:
+    """Whether each framework saw every GPU and got right results.
+
+    `places` takes a host and whether a rank is its first, and gives that rank's name in a finding, and the fixes.
+    """
+    cards, findings = _cards(validation, runs), list[Finding]()
+    listed = Counter(host for host, _ in validation.measured[GpuInventory].cards)
+    for result in runs.results:
+        declared, seen = {rank.host for rank in result.ranks if rank.gpus}, set[str]()
+        for rank, visibility in result.with_ranks(GPU_VISIBILITY):
+            is_declared = rank.host in declared
+            wanted = rank.gpus if is_declared else listed[rank.host]
+            place = places(rank.host, rank.host not in seen)
+            findings += sees_every_gpu(rank.host, visibility, wanted, is_declared, *place)
+            seen.add(rank.host)
+        for one in COMPUTED.of(result.records):
+            names = {uuid: describe_card(host, card) for (host, uuid), card in cards.items() if host == one["host"]}
+            findings += computes_correctly(one, names)
+    by_run = [
+        [(one["host"], one["uuid"]) for one in COMPUTED.of(result.records) if "tflop_s" in one["figures"]]
+        for result in runs.results
+    ]
+    computed = list(dict.fromkeys(gpu for run in by_run for gpu in run))
+    # A framework that was built for CPUs alone has its warning, and leaves the GPUs to the other.
+    is_sound = all(finding.severity == "warn" for finding in findings)
+    proven = [gpu for gpu in computed if is_sound and all(gpu in run for run in by_run if run)]
+    with_gpus = [name for name, run in zip(validation.frameworks(), by_run, strict=True) if run]
+    users = {(one["host"], one["uuid"]): one["by"] for result in runs.results for one in IN_USE.of(result.records)}
+    gaps = [Gap(what=_name(gpu, cards), why=f"it is in use by {by}", hosts=[gpu[0]]) for gpu, by in users.items()]
+    return Outcome("", findings, gaps=gaps, measured=GpuResults(computed, proven, list(users), with_gpus))
+
+
+def _cards(validation: Validation[Runner], runs: Computations) -> dict[Gpu, Card]:
+    """As they were under load, where that is known: an idle card may narrow its link."""
+    loaded = [(one["host"], one["card"]) for result in runs.results for one in LOADED.of(result.records)]
+    return {(host, card["uuid"]): card for host, card in [*validation.measured[GpuInventory].cards, *loaded]}
+
+
+def _name(gpu: Gpu, cards: Mapping[Gpu, Card]) -> str:
+    return describe_card(gpu[0], cards[gpu]) if gpu in cards else f"{gpu[1]} of {gpu[0]}"
+
+
+def _slow_cards(computed: Mapping[Gpu, Computed], cards: Mapping[Gpu, Card]) -> Iterator[Finding]:
+    for gpu, result in computed.items():
+        yield from speeds.keeps_its_speed(result, _name(gpu, cards))
+        if gpu in cards:
+            yield from speeds.reaches_its_floors(result, cards[gpu])
+    products = {gpu: one["figures"]["tflop_s"] for gpu, one in computed.items() if "tflop_s" in one["figures"]}
+    yield from speeds.speeds_match([(host, card) for (host, _), card in cards.items()], products)
+
+
+def _row(gpu: Gpu, result: Computed, card: Card | None, loaded: list[tuple[str, Card]]) -> dict[str, Any]:
+    expected = {
+        name: {"peak": float(f"{one.peak:.3g}"), "floor": float(f"{one.floor:.3g}")}
+        for name, one in speeds.expectations(result, card).items()
+    }
+    readings = [one["readings"].get("temperature/gpu_temp", "") for host, one in loaded if (host, one["uuid"]) == gpu]
+    degrees = [int(text[:-2]) for text in readings if text[:-2].isdecimal()]
+    row = {"host": gpu[0], "uuid": gpu[1], **speeds.figures_of(result), "expected": expected}
+    return row | ({"hottest_c": max(degrees)} if degrees else {})
+
+
+def _summary(rows: list[dict[str, Any]], validation: Validation[Runner]) -> str:
+    def least(figure: str) -> float:
+        return float(min((row[figure] for row in rows if figure in row), default=0))
+
+    summary = f"{counted(len(rows), 'GPU')} computed with {listing([TITLES[one] for one in validation.frameworks()])}"
+    if least("half_tflop_s"):
+        summary += f"; at least {least('half_tflop_s'):g} TFLOP/s in half precision, {least('memory_gb_s'):,g} GB/s"
+    elif rows:
+        summary += f", the slowest at {least('tflop_s'):g} TFLOP/s"
+    return summary + (f"; soaked for {validation.options.soak:g} s" if rows and validation.options.soak else "")
 
 
 CHECK = SharedCheck(
     "gpu.compute",
-    "Computing on every GPU",
+    "Testing every GPU",
     check,
-    deadline=3600,
+    deadline=2 * SECONDS,
     position=2,
     unless=("gpu.health",),
     prefixed=False,
-    uses_tensorflow=True,
+    uses_a_framework=True,
     applies=Validation.must_use_gpus,
 )

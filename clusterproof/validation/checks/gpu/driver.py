@@ -1,10 +1,11 @@
-"""Rules about a host's NVIDIA driver: whether it answers, shows every card, and suits the cards and TensorFlow."""
+"""Rules about a host's NVIDIA driver: whether it answers, shows every card, and suits the cards and the frameworks."""
 
 import re
 from collections.abc import Iterator
 
 from clusterproof.diagnose.causes import catalogue
 from clusterproof.diagnose.matching import certain_cause
+from clusterproof.programs.frameworks import TITLES
 from clusterproof.programs.probes.gpu.records import Capture, CudaBuild
 from clusterproof.report.findings import excerpt, rule, unknown
 from clusterproof.report.model import Finding
@@ -82,16 +83,16 @@ def _diagnose(capture: Capture, declared: int, on_the_bus: int, module_is_loaded
 
 @rule("driver-too-old", "gpu-unsupported")
 def driver_suits_cards(
-    host: str, capture: Capture, build: CudaBuild | None, hides_cards: bool = False
+    host: str, capture: Capture, build: CudaBuild | None, hides_cards: bool = False, framework: str = "tensorflow"
 ) -> Iterator[Finding]:
-    """Report a card that TensorFlow does not support, or a driver that is too old for it.
+    """Report a card that a framework does not support, or a driver that is too old for it.
 
-    If no GPU build of TensorFlow is installed (`build` is None), assume a current one and only warn.
-    An unsupported card that may be hidden from TensorFlow is a warning too, and gpu.compute decides.
+    If it has no GPU build installed (`build` is None), assume a current TensorFlow and only warn.
+    An unsupported card that may be hidden from the framework is a warning too, and gpu.compute decides.
     """
-    tensorflow = build if build and build["cuda"] else _USUAL_BUILD
+    assumed, title = build if build and build["cuda"] else _USUAL_BUILD, TITLES[framework]
     supported = _version(capture["cuda"])
-    compiled = [int(target[3:]) for target in tensorflow["targets"] if target.startswith("sm_")]
+    compiled = [int(target[3:]) for target in assumed["targets"] if target.startswith("sm_")]
     for card in {card["architecture"]: card for card in reversed(capture["cards"])}.values():
         capability = _CAPABILITIES.get(card["architecture"])
         if build and capability and capability < min(compiled, default=0):
@@ -99,14 +100,14 @@ def driver_suits_cards(
                 cause="gpu-unsupported",
                 severity="warn" if hides_cards else "fail",
                 hosts=[host],
-                found=f"{describe_card(host, card)} is a {card['architecture']}, which this TensorFlow has no code for",
+                found=f"{describe_card(host, card)} is a {card['architecture']}, which this {title} has no code for",
                 expected=f"compute capability {min(compiled) / 10} or later",
-                fix="Hide the card with CUDA_VISIBLE_DEVICES, or use an older TensorFlow that supports it.",
+                fix=f"Hide the card with CUDA_VISIBLE_DEVICES, or use an older {title} that supports it.",
             )
             continue
         # Machine code runs on any driver of CUDA's major version. PTX needs one as new as the CUDA that made it.
         from_ptx = bool(capability and compiled and capability // 10 > max(compiled) // 10)
-        needed = _version(tensorflow["cuda"]) if from_ptx else (*_version(tensorflow["cuda"])[:1], 0)
+        needed = _version(assumed["cuda"]) if from_ptx else (*_version(assumed["cuda"])[:1], 0)
         if supported and supported < needed and (build or from_ptx):
             version = ".".join(map(str, needed))
             driver = f"driver {_DRIVERS[version]}" if version in _DRIVERS else f"a driver for CUDA {version}"
@@ -116,7 +117,7 @@ def driver_suits_cards(
                 hosts=[host] if host else [],
                 found=f"{describe_card(host, card)} has driver {capture['driver']}, "
                 f"which supports CUDA {capture['cuda']}",
-                expected=f"CUDA {version}, which {'this' if build else 'a current'} TensorFlow needs on this card",
+                expected=f"CUDA {version}, which {'this' if build else 'a current'} {title} needs on this card",
                 fix=f"Install {driver} or later, and reboot.",
             )
 

@@ -29,7 +29,9 @@ def check(validation: Validation[Runner]) -> Outcome:
     for rank, health in result.with_ranks(HEALTH):
         host, capture = rank.host, health["capture"]
         findings += driver_answers(host, capture, rank.gpus, health["on_the_bus"], health["module_is_loaded"])
-        findings += driver_suits_cards(host, capture, health["build"], health["hides_cards"])
+        for name, build in (health["builds"] or {"tensorflow": None}).items():
+            if validation.options.framework in (None, name) and (build or name == "tensorflow"):
+                findings += driver_suits_cards(host, capture, build, health["hides_cards"], name)
         by_identity |= {(host, card["uuid"], card["bus_id"]): (host, card) for card in capture["cards"]}
         on_the_bus |= Counter({host: health["on_the_bus"]})
         rows |= {(host, card["uuid"], card["bus_id"]): _row(health, card) for card in capture["cards"]}

@@ -1,17 +1,18 @@
-"""Collectives with every element checked: through MPI on every slot, or else through TensorFlow on every host.
+"""Collectives with every element checked: through MPI on every slot, and through the frameworks on every host.
 
-GPUs get a second run, with a worker on each, through TensorFlow and NCCL.
+GPUs get a further run through each framework and NCCL, with a worker on each.
 """
 
 from dataclasses import replace
 from typing import Any
 
-from clusterproof.launch import JobResult, JobSpec, Runner
+from clusterproof.launch import TEAM, JobResult, JobSpec, Runner
+from clusterproof.programs.frameworks import TITLES
 from clusterproof.programs.probes.collectives import COLLECTIVE, Collective
 from clusterproof.report.model import Gap
-from clusterproof.report.text import counted, listing, size_in_bytes
+from clusterproof.report.text import counted, size_in_bytes
 from clusterproof.validation.checks.network.fabric import judge_nccl
-from clusterproof.validation.engine import NotChecked, Outcome, Skip
+from clusterproof.validation.engine import Outcome, Skip
 from clusterproof.validation.measured import GpuResults, Network
 from clusterproof.validation.shared import SharedCheck
 from clusterproof.validation.target import Validation
@@ -19,7 +20,7 @@ from clusterproof.validation.target import Validation
 OPERATIONS = {
     "mpi": "Bcast Scatter Gather Allgather Reduce Allreduce Reduce_scatter Alltoall "
     "Scatterv Gatherv Allgatherv Alltoallv",
-    "tensorflow": "Bcast Allgather Allreduce Alltoall",
+    **dict.fromkeys(TITLES, "Bcast Allgather Allreduce Alltoall"),
 }
 QUICK_SIZES = [8, 2**10, 2**16]
 SIZES = [*QUICK_SIZES, 2**20, 2**24]
@@ -46,34 +47,36 @@ def timing(record: Collective, ranks: int) -> dict[str, object]:
 
 
 def check(validation: Validation[Runner]) -> Outcome:
+    """The first run on CPUs, and the first on GPUs, give the metrics. Later ones go under their framework's name."""
     if not _has_peers(validation):
         raise Skip("there is only one worker")
-    if not validation.has_mpi and (lacking := validation.hosts_without_tensorflow()):
-        raise NotChecked(f"there is no TensorFlow on {listing(lacking)}", lacking)
-    outcome = _on_cpus(validation) if _has_cpu_peers(validation) else Outcome("one worker")
-    if len(validation.measured[GpuResults].proven) > 1:
-        job = _job(validation, "tensorflow", "--gpu")
-        gpus = validation.measured[GpuResults].proven_by_host()
-        result = validation.run(replace(job, per="trainer", gpus=gpus, starting=300, quiet=job.quiet + 60))
-        nccl = judge_nccl(validation, "the collectives", result)
-        outcome.findings += nccl.findings
-        outcome.gaps += nccl.gaps
-        outcome.metrics["gpus"] = _metrics(result) | nccl.metrics
-        outcome.summary += f"; {counted(len(result.ranks), 'GPU')} {nccl.summary}"
-        outcome.summary += _allreduce_summary(outcome.metrics["gpus"])
+    frameworks = validation.frameworks() if validation.has_mpi else validation.require_frameworks(must=False)
+    # Under mpiexec, a TensorFlow job on CPUs talks through MPI, and a PyTorch job still through Gloo.
+    backends = ["mpi", *(name for name in frameworks if name != "tensorflow")] if validation.has_mpi else frameworks
+    outcome, summaries = Outcome(""), list[str]()
+    for backend in backends if _has_cpu_peers(validation) else ():
+        result = validation.run(_job(validation, backend, *([] if backend == "mpi" else [f"--framework={backend}"])))
+        metrics, largest = _metrics(result) | {"through": backend}, size_in_bytes(_sizes(validation)[-1])
+        outcome.metrics |= {backend: metrics} if summaries else metrics
+        outcome.gaps += validation.idle_hosts("the collectives", result)
+        what = f"{len(OPERATIONS[backend].split())} operations"
+        what += f" through {TITLES[backend]}" if backend in TITLES else ""
+        summaries.append(f"{what}, 8 B to {largest}, {result.summary}{_allreduce_summary(metrics)}")
+    for name in frameworks:
+        if (gpus := validation.usable_gpus(name)).total() > 1:
+            job = _job(validation, name, *validation.seat_arguments(name))
+            result = validation.run(
+                replace(job, per="trainer", size=None, gpus=gpus, starting=300, quiet=job.quiet + 60)
+            )
+            nccl = judge_nccl(validation, "the collectives", result)
+            outcome.findings += [finding for finding in nccl.findings if finding not in outcome.findings]
+            outcome.gaps += nccl.gaps
+            metrics = _metrics(result) | nccl.metrics | {"through": name}
+            outcome.metrics[f"{name}_gpus" if "gpus" in outcome.metrics else "gpus"] = metrics
+            summaries.append(f"{counted(len(result.ranks), 'GPU')} {nccl.summary}{_allreduce_summary(metrics)}")
     if validation.measured[Network].has_very_slow_link and not validation.options.quick:
         outcome.gaps.insert(0, Gap(what="large messages", why="they would take minutes over the slow link"))
-    return outcome
-
-
-def _on_cpus(validation: Validation[Runner]) -> Outcome:
-    backend = "mpi" if validation.has_mpi else "tensorflow"
-    result = validation.run(_job(validation, backend))
-    metrics, largest = _metrics(result), size_in_bytes(_sizes(validation)[-1])
-    summary = f"{len(OPERATIONS[backend].split())} operations, 8 B to {largest}, {result.summary}"
-    return Outcome(
-        summary + _allreduce_summary(metrics), metrics=metrics, gaps=validation.idle_hosts("the collectives", result)
-    )
+    return replace(outcome, summary="; ".join(summaries) or "one worker")
 
 
 def _sizes(validation: Validation[Runner]) -> list[int]:
@@ -83,7 +86,7 @@ def _sizes(validation: Validation[Runner]) -> list[int]:
 def _job(validation: Validation[Runner], backend: str, *more: str) -> JobSpec:
     sizes = _sizes(validation)
     repeats = 0 if sizes == QUICK_SIZES else 9
-    arguments = ["--through", backend, *more, f"--repeats={repeats}", "--operations", *OPERATIONS[backend].split()]
+    arguments = [*more, f"--repeats={repeats}", "--operations", *OPERATIONS[backend].split()]
     arguments += ["--sizes", *map(str, sizes)]
     # Allow for a slow network: all of a host's ranks may send the largest size several times through one link.
     slots = max(worker.slots for worker in validation.runner.workers())
@@ -92,7 +95,10 @@ def _job(validation: Validation[Runner], backend: str, *more: str) -> JobSpec:
         quiet += sizes[-1] / 1e6 / OVERSUBSCRIBED_MB_S
     if backend == "mpi":
         return JobSpec("collectives", arguments, per="slot", starting=quiet, quiet=quiet, longest=SECONDS)
-    return JobSpec("collectives", arguments, team=True, starting=180, quiet=quiet + 30, longest=SECONDS)
+    what, size = f"{TITLES[backend]}'s collectives", TEAM if len(validation.runner.workers()) == 1 else None
+    return JobSpec(
+        "collectives", arguments, what, size=size, team=True, starting=180, quiet=quiet + 30, longest=SECONDS
+    )
 
 
 def _metrics(result: JobResult) -> dict[str, Any]:
@@ -121,6 +127,6 @@ CHECK = SharedCheck(
     position=3,
     unless=("links",),
     after=("gpu.compute",),
-    uses_tensorflow=True,
+    uses_a_framework=True,
     applies=_has_peers,
 )

@@ -1,43 +1,14 @@
-"""Whether TensorFlow uses the GPU, and whether its workers can find each other."""
+"""Whether the pods of a TensorFlow job can find each other."""
 
 import ipaddress
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-from clusterproof.programs.platforms.pod.records import Convolution, Peers
-from clusterproof.report.findings import excerpt, rule, unknown
+from clusterproof.programs.platforms.pod.records import Peers
+from clusterproof.report.findings import rule
 from clusterproof.report.model import Finding
 from clusterproof.report.text import listing
-from clusterproof.stacks.config.workloads import DEFAULT_IMAGE
-from clusterproof.targets.kube.objects import Object, kubectl, name
-from clusterproof.validation.checks.gpu.tensorflow import TOLERANCE, sees_every_gpu
-
-_IN_A_POD = {
-    "driver": "Run the pod under the NVIDIA container runtime (`runtimeClassName`), on a node with a GPU and a driver.",
-    "tensorflow": f"Use {DEFAULT_IMAGE}, or add tensorflow[and-cuda] at the same version to your image.",
-}
-
-
-@rule("tensorflow-sees-no-gpu", "gpu-lost-while-running", "unknown")
-def convolves(seen: Convolution, pod: Object | None, wanted: int) -> Iterator[Finding]:
-    """Check a convolution's device and result. `pod` is the notebook's, or None if it ran in one of our pods."""
-    visibility, hosts, which = seen["visibility"], [seen["host"]], f"pod {name(pod)}" if pod else "a new pod"
-    restart = f"{kubectl(pod)} delete pod {name(pod)}; to prevent it, have" if pod else "Have"
-    if wanted and "Failed to initialize NVML: Unknown Error" in visibility["nvidia_smi"]:
-        yield Finding(
-            cause="gpu-lost-while-running",
-            hosts=hosts,
-            found=f"{which} may no longer open its GPU, as happens when systemd reloads on the node",
-            expected="nvidia-smi lists the GPU",
-            fix=f"{restart} the NVIDIA container toolkit use CDI.",
-            evidence=excerpt(visibility["nvidia_smi"]),
-        )
-    elif visibility["gpus"] < wanted:
-        yield from sees_every_gpu(seen["host"], visibility, wanted, True, which, _IN_A_POD)
-    elif not seen["relative_error"] <= TOLERANCE:
-        found = f"a convolution on the {'GPU' if visibility['gpus'] else 'CPU'} is off by {seen['relative_error']:.1%}"
-        yield unknown(found, "the result that NumPy gives", hosts)
 
 
 @rule("workers-never-meet")

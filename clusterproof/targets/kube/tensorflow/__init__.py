@@ -1,1 +1,0 @@
-"""TensorFlow in the namespace's pods."""
