@@ -38,7 +38,7 @@ bench: install
 	$(BIN)/python -m benchmarks.logins
 
 test-mpi: install
-	$(LAB) tests/frameworks tests/targets/mpi tests/report
+	$(LAB) tests/frameworks tests/jobs tests/targets/mpi tests/report
 
 test-nfs: install
 	$(LAB) tests/roles/nfs

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from signal import Signals
 
 from clusterproof.diagnose.causes import catalogue
+from clusterproof.diagnose.reading import ECHO, Strength, first_error
 from clusterproof.launch import JobResult, JobSpec
 from clusterproof.programs.runtime.records import RAISED, Raised
 from clusterproof.programs.supervisor.attempt import last_words
@@ -12,12 +13,6 @@ from clusterproof.report.findings import excerpt, rule
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 
-# Secondary errors: those that a rank gets because a peer failed first.
-SECONDARY_ERROR = re.compile(
-    r"(?i)(Unavailable|Aborted|Cancelled)Error|(?<!connected to )coordination service|mpi4py\.MPI\.Exception"
-    r"|Connection (reset|closed) by (remote )?peer|Fatal error in (internal_|P?MPI_)|Endpoint timeout"
-    r"|a peer has left|remote process exited|ncclRemoteError"
-)
 TRACEBACK = "Traceback (most recent call last):"
 # Each line may begin with its rank. The frames are indented, and the error is the first line that is not.
 _PRINTED_EXCEPTION = re.compile(rf"(?m)^(.*){re.escape(TRACEBACK)}\n(?:\1\s.*\n)*.*")
@@ -40,6 +35,15 @@ def error_text(raised: Raised) -> str:
     return f"{text}\n{raised['error']}"
 
 
+def in_its_own_words(raised: Raised) -> str:
+    """A rank's error. Where we saw only its exit code or signal, with the error in its last output."""
+    said = (
+        None if raised.get("exception") or "at" not in raised else first_error(without_tracebacks(raised["traceback"]))
+    )
+    is_news = said and said.strength >= Strength.LOGGED and raised["error"] not in said.text
+    return raised["error"][:300] + (f", after: {said.words}" if said and is_news else "")
+
+
 def is_secondary(raised: Raised) -> bool:
     """Whether this error only follows from a peer's failure.
 
@@ -49,7 +53,7 @@ def is_secondary(raised: Raised) -> bool:
     text = raised["error"] if raised.get("exception") else error_text(raised)[-3000:]
     if "at" in raised and not (raised.get("exception") or "signal" in raised or "Fatal error in" in text):
         text = last_words(raised)
-    return not (killed_or_crashed or raised.get("is_first")) and bool(SECONDARY_ERROR.search(text))
+    return not (killed_or_crashed or raised.get("is_first")) and bool(ECHO.search(text))
 
 
 def first_errors(result: JobResult) -> list[Raised]:
@@ -99,7 +103,7 @@ def user_code_succeeded(job: JobSpec, result: JobResult) -> Iterator[Finding]:
         yield Finding(
             cause=cause,
             hosts=hosts,
-            found=f"{rank_name(errors)} failed first, on {error['host']}: {error['error'][:300]}{others}",
+            found=f"{rank_name(errors)} failed first, on {error['host']}: {in_its_own_words(error)}{others}",
             expected=expected,
             fix="Fix the error in your code; the evidence is that rank's last output."
             if cause == "one-rank-raises"

@@ -7,15 +7,17 @@ from signal import Signals
 
 from clusterproof.common.compare import culprits, grouped, in_common
 from clusterproof.diagnose.blame import (
-    SECONDARY_ERROR,
     error_text,
     first_errors,
+    in_its_own_words,
     is_secondary,
     rank_name,
     user_code_succeeded,
     without_tracebacks,
 )
 from clusterproof.diagnose.matching import suspects
+from clusterproof.diagnose.origin import origins_of
+from clusterproof.diagnose.reading import ECHO
 from clusterproof.launch import JobResult, JobSpec
 from clusterproof.programs.probes.patterns import MISMATCH
 from clusterproof.programs.runtime.records import FINISHED, PROGRESS, RAISED, UNREACHABLE, Record
@@ -99,12 +101,13 @@ def known_cause(job: JobSpec, result: JobResult) -> Iterator[Finding]:
         blamed = {host for suspect, hosts in certain if suspect.cause is best.cause for host in hosts}
         # A host can log the cause while a peer is the first to crash. UCX and Open MPI tag lines with [host:pid].
         tagged = set(re.findall(r"\[([\w.-]+):\d+ *[]:]", "\n".join(best.lines))) & set(result.hosts)
+        advice = best.advice([one for one in origins_of("\n".join(text for text, _ in texts)) if one == "torch"])
         yield Finding(
             cause=best.cause.id,
             hosts=sorted(tagged if tagged and not tagged & blamed else blamed),
-            found=f"{_describe_ending(job, result)}. {best.cause.summary}",
-            expected=best.cause.expected,
-            fix=best.cause.fix,
+            found=f"{_describe_ending(job, result)}. {advice.summary}",
+            expected=advice.expected,
+            fix=advice.fix,
             evidence=[line[:300] for line in best.lines],
         )
 
@@ -198,7 +201,7 @@ def points_at_hosts(result: JobResult) -> bool:
 
 
 def _crashed(result: JobResult) -> list[str]:
-    return sorted({rank.host for rank in result.ranks if rank.code and not SECONDARY_ERROR.search(rank.output[-2000:])})
+    return sorted({rank.host for rank in result.ranks if rank.code and not ECHO.search(rank.output[-2000:])})
 
 
 def _never_started(job: JobSpec, result: JobResult) -> list[str]:
@@ -229,7 +232,7 @@ def _describe_ending(job: JobSpec, result: JobResult) -> str:
     errors = first_errors(result) or ([] if _crashed(result) else RAISED.of(result.records))
     if errors:
         rank = f"in rank {errors[0]['rank']} " if "rank" in errors[0] else ""
-        return f"{text}; {rank}on {errors[0]['host']}: {_first_line(errors[0]['error'])}"
+        return f"{text}; {rank}on {errors[0]['host']}: {in_its_own_words(errors[0]).partition(chr(10))[0]}"
     if crashed := _crashed(result):
         return f"{text}; a rank crashed on {listing(crashed)}"
     silent = _never_started(job, result)
@@ -242,7 +245,3 @@ def _last_output(result: JobResult, hosts: list[str]) -> list[str]:
     )
     output = ranks[0].output if ranks else result.output
     return excerpt("\n".join(line for line in output.splitlines() if not line.startswith("\tat ")))
-
-
-def _first_line(error: str) -> str:
-    return error.partition("\n")[0][:300]

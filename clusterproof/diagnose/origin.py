@@ -3,15 +3,16 @@
 import re
 
 _VALIDATE = re.compile(
-    r"clusterproof validate (?:TARGET|-f \w+|--kubeconfig FILE --namespace NAME|--databricks \w+)(.*)"
+    r"clusterproof validate (?:TARGET|-[fi] \w+|--kubeconfig FILE --namespace NAME|--databricks \w+)(.*)"
 )
 _PREFIXES = {"mpi": "mpi", "ansible": "mpi", "kubernetes": "kube|jupyter", "databricks": "spark", "spark": "spark"}
+_PREFIXES |= {"torch": r"mpi\.(?!world|launch)", "slurm": "mpi|slurm"}
 _FLAGS = {
     "mpi": "-f MACHINEFILE",
     "kubernetes": "--kubeconfig FILE --namespace NAME",
     "databricks": "--databricks PROFILE",
 }
-_FLAGS |= {"spark": "--spark MASTER", "ansible": "-i INVENTORY"}
+_FLAGS |= {"spark": "--spark MASTER", "ansible": "-i INVENTORY", "torch": "-i INVENTORY", "slurm": "-i INVENTORY"}
 # Checked in this order, because Spark and MPI may themselves run on Kubernetes.
 _KEYWORDS = {
     "databricks": ("databricks", "/dbfs", "dbfs:", "/volumes/"),
@@ -29,8 +30,6 @@ _KEYWORDS = {
     "mpi": (
         "mpiexec",
         "mpirun",
-        "srun:",
-        "slurmstepd",
         "hydra",
         "mpi_",
         "mpi4py",
@@ -38,12 +37,15 @@ _KEYWORDS = {
         "mpir_",
         "bad termination",
     ),
+    "torch": ("torch", "nccl", "c10d", "gloo", "deepspeed", "lightning", "[rank", "exitcode", "process group", "ddp"),
+    "slurm": ("srun", "sbatch", "salloc", "slurm"),
 }
 
 
-def origin_of(text: str) -> str:
+def origins_of(text: str) -> list[str]:
+    """The platforms and launchers that a log speaks of. The first decides the Recheck command."""
     folded = text.lower()
-    return next((kind for kind, keywords in _KEYWORDS.items() if any(keyword in folded for keyword in keywords)), "")
+    return [kind for kind, keywords in _KEYWORDS.items() if any(keyword in folded for keyword in keywords)]
 
 
 def recheck(settle: str, origin: str) -> str:

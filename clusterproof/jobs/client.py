@@ -5,6 +5,7 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,18 @@ from clusterproof.common.errors import BadInput, CouldNotCheck, suggest
 from clusterproof.jobs.request import Request, Submission
 from clusterproof.launch.upload import MOST_BYTES, Upload
 from clusterproof.programs.supervisor.files import PIECE_BYTES, Entry
-from clusterproof.programs.supervisor.records import ACTIVE, CANCEL, FORMAT, LOG, Ending, Job, Phase
+from clusterproof.programs.supervisor.records import (
+    ACTIVE,
+    CANCEL,
+    FORMAT,
+    LOG,
+    SAMPLE,
+    SAMPLES,
+    Ending,
+    Job,
+    Phase,
+    Sampled,
+)
 from clusterproof.programs.supervisor.store import Found, Result
 from clusterproof.report.model import Finding, Gap
 from clusterproof.report.terminal import Terminal
@@ -22,6 +34,7 @@ from clusterproof.report.text import listing, size_in_bytes
 from clusterproof.validation.target import R, Validation
 
 CALL_SECONDS = 60
+SAMPLE_SECONDS = 15  # for a leader to answer, beyond the sampling itself
 SLOWEST_DISK = 5 << 20  # bytes a second; a call that copies files gets time for it
 _SHOWN_BYTES = 8 << 20  # a smaller upload is not mentioned
 
@@ -138,6 +151,22 @@ class Jobs(ABC):
     def cancel(self, job_id: str) -> None:
         """Ask the job to stop. Its ranks get SIGTERM, and its grace period."""
         self.write(job_id, CANCEL, b"")
+
+    def sample(self, state: JobState, seconds: float) -> Sequence[Sampled]:
+        """Where the ranks of a running job are during the next `seconds`. Empty if its leader does not answer."""
+        before, deadline = self.read(state.id, SAMPLES), time.monotonic() + 2 * seconds + SAMPLE_SECONDS
+        self.write(state.id, SAMPLE, json.dumps({"id": time.time_ns(), "seconds": seconds}).encode())
+        time.sleep(seconds)
+        while time.monotonic() < deadline:
+            with suppress(ValueError):  # on Databricks, it may be half written
+                if (answer := self.read(state.id, SAMPLES)) != before:
+                    while len(answer) % PIECE_BYTES == 0 and (more := self.read(state.id, SAMPLES, len(answer))):
+                        answer += more
+                    return tuple(json.loads(answer)["ranks"])
+            if not self.state(state.id).is_active:
+                break
+            time.sleep(0.2)
+        return []
 
     def results(self, job_id: str) -> Sequence[Result]:
         listed = self._call(job_id, "results", 10 * CALL_SECONDS, folder=self.folders[job_id])

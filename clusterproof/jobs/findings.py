@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from clusterproof.common.errors import BadInput
+from clusterproof.diagnose import hangs
 from clusterproof.diagnose.blame import error_text, first_errors, is_secondary, rank_name
 from clusterproof.diagnose.causes import catalogue
 from clusterproof.diagnose.endings import findings_of
 from clusterproof.diagnose.matching import certain_cause
+from clusterproof.diagnose.reading import first_error
 from clusterproof.jobs.client import JobState
 from clusterproof.launch import JobResult, JobSpec, Rank
 from clusterproof.launch.upload import files_for
 from clusterproof.programs.runtime.records import RAISED, UNREACHABLE, Raised
-from clusterproof.programs.supervisor.attempt import CUT_OFF, MISSING_MODULE, NOT_COLLECTED, last_words
+from clusterproof.programs.supervisor.attempt import CUT_OFF, GAVE_UP, MISSING_MODULE, NOT_COLLECTED, last_words
 from clusterproof.programs.supervisor.environment import CANNOT_INSTALL
 from clusterproof.programs.supervisor.host import LAUNCHER_ENDED, TOLD_TO_END
 from clusterproof.programs.supervisor.preparation import NO_GPU
@@ -49,7 +51,7 @@ def result_of(state: JobState) -> JobResult:
     failures = _with_the_first_marked([one for one in ending["failures"] if one["error"] != LAUNCHER_ENDED])
     records: list[Any] = [{**one, "kind": RAISED.name, "pid": 0} for one in failures]
     records += [{**one, "kind": UNREACHABLE.name} for one in ending["unreachable"]]
-    return JobResult("failed", ranks, records, f"{ending['output']}\n{ending['launcher']}", "failed", ending["stacks"])
+    return JobResult("failed", ranks, records, f"{ending['output']}\n{ending['launcher']}", "failed")
 
 
 def findings_for(state: JobState, result: JobResult) -> list[Finding]:
@@ -58,12 +60,29 @@ def findings_for(state: JobState, result: JobResult) -> list[Finding]:
         return list(leader_stayed(state.job["leader"], ending))
     first = first_errors(result)
     return (
-        list(hosts_stayed(ending, state.hosts, state.job["timeout"]))
+        _held_up(state, ending, first)
+        or list(hosts_stayed(ending, state.hosts, state.job["timeout"]))
         or list(hosts_got_ready(ending["failures"]))
         or list(files_were_sent(first, lambda path: _why_not_sent(state.job, path)))
         or list(modules_are_installed(first, ending["has_module"]))
         or findings_of(JOB, result)
     )
+
+
+def _held_up(state: JobState, ending: Ending, first: Sequence[Raised]) -> list[Finding]:
+    """Blame the rank that never arrived, and not the time limit or the rank that gave up on it."""
+    gave_up = [one for one in first if GAVE_UP.search(error_text(one)[-3000:])]
+    if ending["lost"] or ending["frozen"] or ending["unreachable"] or gave_up != list(first):
+        return []
+    ranks, size = ending.get("samples", []), len(state.ranks)
+    if gave_up:
+        error = first_error(error_text(gave_up[0]))
+        context = f"{rank_name(gave_up).capitalize()} gave up: {(error.text if error else gave_up[0]['error'])[:200]}"
+        # A rank that died for a reason of its own was not waiting.
+        is_explained = all(GAVE_UP.search(error_text(one)[-3000:]) for one in ending["failures"] if "rank" in one)
+        return list(hangs.nobody_holds_up(ranks, size, context)) if is_explained else []
+    context = f"The job reached its time limit of {state.job['timeout'] or 0:g} s"
+    return list(hangs.nobody_holds_up(ranks, size, context))
 
 
 def _with_the_first_marked(failures: Sequence[Raised]) -> list[Raised]:
@@ -109,7 +128,7 @@ def hosts_stayed(ending: Ending, hosts: Sequence[str], timeout: float | None) ->
             yield _finding("rank-frozen", frozen, f"the job's processes on {listing(frozen)} do not run")
         if ending["timed_out"]:
             found = f"your job reached its time limit of {timeout:g} s"
-            yield _finding("time-limit-reached", hosts, found, list(dict.fromkeys(ending["stacks"]))[:6])
+            yield _finding("time-limit-reached", hosts, found, hangs.places(ending.get("samples", [])))
 
 
 @rule("gpu-missing", "requirements-not-installed", "share-full", "host-lost", "unknown")

@@ -11,6 +11,7 @@ from typing import BinaryIO, TypeVar
 
 from clusterproof.common.errors import BadInput, CouldNotCheck
 from clusterproof.jobs.client import Disconnected, Jobs, JobState
+from clusterproof.jobs.progress import SilenceWatch
 from clusterproof.programs.supervisor.files import PIECE_BYTES
 from clusterproof.programs.supervisor.records import INPUT, INPUT_ENDED
 from clusterproof.report.text import size_in_bytes
@@ -27,7 +28,7 @@ class Follower:
         self.copy_error = ""  # why the copy is incomplete
         self._shown = self._fed = 0
 
-    def follow(self) -> JobState:
+    def follow(self, silence: SilenceWatch | None = None) -> JobState:
         """Show the log until the job has ended."""
         interval = 0.02
         while True:
@@ -36,6 +37,10 @@ class Follower:
             self.patiently(self.show)
             if not state.is_active:
                 return state
+            if silence and self._shown > shown:
+                silence.heard()
+            elif silence:
+                silence.check(state)
             has_fed = self.feeds_input and self._feed(state.input_read)
             interval = 0.02 if has_fed or self._shown > shown else min(interval * 1.2, 1)
             time.sleep(interval)

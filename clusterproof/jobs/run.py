@@ -13,6 +13,7 @@ from clusterproof.common.errors import BadInput, CouldNotCheck
 from clusterproof.jobs.client import Disconnected, JobState, JobTarget
 from clusterproof.jobs.fetch import fetch, own_folder
 from clusterproof.jobs.follow import Follower, has_input, is_input_a_file, whole_input
+from clusterproof.jobs.progress import SilenceWatch
 from clusterproof.jobs.request import Request, Submission
 from clusterproof.jobs.status import ID, report_of, undiagnosed
 from clusterproof.launch import Runner
@@ -95,7 +96,7 @@ class Run:
                     f"Job {job_id} is submitted. Ctrl-C cancels it; closing this terminal does not.", "dim"
                 )
                 with self._leaving_on_hangup(target, follower):
-                    state = follower.follow()
+                    state = follower.follow(SilenceWatch(jobs))
             except KeyboardInterrupt:
                 if job_id in jobs.folders:
                     self._cancel(target, follower)

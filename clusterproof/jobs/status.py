@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from clusterproof.common.errors import CouldNotCheck
 from clusterproof.diagnose.blame import first_errors, first_rank
+from clusterproof.jobs import progress
 from clusterproof.jobs.client import JobState, JobTarget
 from clusterproof.jobs.findings import findings_for, result_of
 from clusterproof.launch import Runner
@@ -55,13 +56,22 @@ def report_of(
     jobs, is_well = target.jobs, state.is_active or state.phase == "succeeded"
     report = undiagnosed(state, target, is_well)
     (job,) = report.checks
+    if state.phase == "running":
+        with jobs.terminal.running("Looking at its ranks"):
+            findings, metrics = progress.look_at(jobs, state)
+        job.metrics |= metrics
+        job.status = "warn" if findings else "pass"
+        job.summary += "".join(f"\n  {line}" for line in metrics["places"] if not findings)
+        return Report(**{**dict(report), "findings": [one.model_copy(update={"check": ID}) for one in findings]})
     if is_well or state.phase == "cancelled":
         return report
     with suppress(ValidationError, CouldNotCheck):
         return Report.model_validate_json(jobs.read(state.id, REPORT))
     result = result_of(state)
     own = [one.model_copy(update={"check": ID}) for one in jobs.explain(state, findings_for(state, result))]
-    if own and own[0].cause not in _CLUSTER_CAUSES and (first := first_rank(result)):
+    if own and own[0].cause == "rank-stuck" and state.ending:
+        job.metrics |= progress.metrics_of(state.ending["samples"], len(state.ranks))
+    elif own and own[0].cause not in _CLUSTER_CAUSES and (first := first_rank(result)):
         job.metrics["first_to_fail"] = {"rank": first[0], "host": first[1]}
     jobs.release(state)
     if any(finding.cause in _JOB_CAUSES for finding in own):
@@ -83,7 +93,9 @@ def judge(own: list[Finding], error: str, hosts: Sequence[str], checked: Report 
     lost = {host for finding in own if finding.cause in ("host-lost", "node-not-ready") for host in finding.hosts}
     # That a lost host cannot be reached is no news, unless the network is why.
     found = [one for one in found if one.cause in _NETWORK_CAUSES or not (one.hosts and set(one.hosts) <= lost)]
-    failed_on = {host for one in own if one.cause in ("one-rank-raises", "rank-crashed") for host in one.hosts}
+    failed_on = {
+        host for one in own if one.cause in ("one-rank-raises", "rank-crashed", "rank-stuck") for host in one.hosts
+    }
 
     def explains(fault: Finding) -> bool:
         if fault.severity != "fail" or _OWN_MISTAKE.match(error):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import faulthandler
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from ..runtime import tcp, team
 from ..runtime.records import KILLED, MARKER, RAISED, Raised, host
 from ..runtime.redaction import redact
 from ..runtime.variables import launcher_variables
-from ..supervisor import library, processes
+from ..supervisor import library, processes, sampling
 from ..supervisor.bootstrap import mpi_rank
 from ..supervisor.output import Lines
 from ..supervisor.rank import Rank
@@ -57,11 +56,13 @@ def _run(scratch: Path, name: str, stopped: threading.Event) -> Raised | None:
     failure = None if stopped.is_set() else rank.failure()
     if failure and "signal" in failure:
         KILLED.emit({"signal": failure["signal"]})  # at once, because the launcher may kill us when the peers fail
+    if stopped.is_set():
+        place = sampling.sample(host(), [rank], 0)[0]["places"][0]
+        with suppress(OSError):  # where the agent looks for a hung rank's stack
+            frame = f'File "{place["file"]}", line {place["line"]} in {place["function"]}'
+            (records.parent / f"rank-{number}.stack").write_text(frame if place["file"] else "")
     processes.end_all(GRACE_SECONDS)
     rank.drain(2)
-    for stack in records.glob("*.stack"):  # where the agent looks for them
-        with suppress(OSError):
-            shutil.move(str(stack), records.parent)
     return failure
 
 

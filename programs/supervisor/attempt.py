@@ -16,12 +16,18 @@ from ..runtime.records import Raised, Unreachable
 from . import copies, files
 from .folder import Folder
 from .link import Link, Message
-from .records import UV, Ending, Launch, Place
+from .records import SAMPLE, SAMPLES, UV, Ending, Launch, Place, Sampled
 
 ECHO_SECONDS = 1  # after one rank fails, others with the same fault get this long to report it
 SPARE_SECONDS = 15  # for a supervisor to report, once the grace period is over
 SILENT_SECONDS = 120  # a supervisor that sends no heartbeat for this long is frozen
 CUT_OFF, NOT_COLLECTED = "a link to a peer was cut", "its files could not be brought to the job's folder"
+LAST_SAMPLE_SECONDS, SHORTEST_SAMPLE_SECONDS, ANSWER_SECONDS = 5, 0.3, 2.5
+# What a rank says when its peers have not come, or have gone.
+GAVE_UP = re.compile(
+    r"(?i)timed out (waiting|after)|collective operation timeout|wait timeout|socket timeout|monitoredBarrier"
+    r"|DeadlineExceeded|DEADLINE_EXCEEDED|barrier timed out|Connection (closed|reset) by peer|UnavailableError"
+)
 MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
 
 
@@ -145,9 +151,13 @@ class Attempt:
                 restarts=self.folder.state["restarts"],
                 seconds=seconds + SPARE_SECONDS,  # in case this process hangs
             )
-        self.ending["timed_out"] = not self._wait(lambda: self._is_over() or self._all_said("ended"), seconds)
+        self._supervise(seconds)
         if not self._must_end():
-            self._wait(lambda: self._all_said("ended"), ECHO_SECONDS if self._is_over() else 0)
+            self._wait(
+                lambda: self._all_said("ended"), ECHO_SECONDS if self._is_over() and not self.ending["timed_out"] else 0
+            )
+            if any(GAVE_UP.search(failure["traceback"][-3000:]) for failure in self.ending["failures"][:1]):
+                self.ending["samples"] = self._sample(SHORTEST_SAMPLE_SECONDS, self._must_end)
         have_succeeded = all(member.said.get("ended", {}).get("has_succeeded") for member in members)
         self.has_succeeded = have_succeeded and not self.ending["failures"]
 
@@ -163,7 +173,6 @@ class Attempt:
         first = min((one["at"] for one in failures), default=0)
         self.ending["failures"] = [one for one in self.ending["failures"] if one in failures or one["at"] < first]
         for member in self.members:
-            self.ending["stacks"] += member.said.get("ended", {}).get("stacks", [])
             if "module" in member.said:
                 self.ending["has_module"][member.host] = member.said["module"]["is_found"]
             if not member.has_said("ended"):
@@ -187,6 +196,38 @@ class Attempt:
         for member in self.members:
             member.link.send("close", again=again, has_files=not member.unsaved)
         self._wait(lambda: all(member.lost for member in self.members), 3)
+
+    def _supervise(self, seconds: float) -> None:
+        """Answer the controllers' requests for samples, and take some in the last seconds before the time limit."""
+        deadline, last_seconds = time.monotonic() + seconds, min(LAST_SAMPLE_SECONDS, seconds / 3)
+        request = self.folder.path / SAMPLE
+
+        def has_ended() -> bool:
+            return self._is_over() or self._all_said("ended")
+
+        def seconds_to_spare() -> float:
+            return deadline - last_seconds - time.monotonic()
+
+        while self._wait(lambda: has_ended() or request.exists(), seconds_to_spare()) and not has_ended():
+            with suppress(OSError):
+                asked = files.load(request)
+                request.unlink()
+                samples = self._sample(min(asked["seconds"], seconds_to_spare()), has_ended)
+                files.save(self.folder.path / SAMPLES, {"id": asked["id"], "ranks": samples})
+        samples = [] if has_ended() else self._sample(deadline - time.monotonic() - 0.2, has_ended)
+        if not self._wait(has_ended, deadline - time.monotonic()):
+            self.ending.update({"timed_out": True, "samples": samples})
+
+    def _sample(self, seconds: float, gives_up: Callable[[], bool]) -> list[Sampled]:
+        """The ranks of a host that does not answer are left out."""
+        number = time.time_ns()
+
+        def answers() -> list[Message]:
+            return [one.said["samples"] for one in self.members if one.said.get("samples", {}).get("id") == number]
+
+        self._tell_all("sample", id=number, seconds=seconds)
+        self._wait(lambda: gives_up() or len(answers()) == len(self.members), seconds + ANSWER_SECONDS)
+        return [rank for answer in answers() for rank in answer["ranks"]]
 
     def _note_faults(self) -> None:
         for member in self.members:
@@ -282,6 +323,5 @@ def no_ending() -> Ending:
         launcher="",
         output="",
         has_module={},
-        stacks=[],
         timed_out=False,
     )

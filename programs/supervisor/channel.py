@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Callable
 
 from ..runtime import tcp
 from ..runtime.records import Raised, host
@@ -32,6 +32,7 @@ class Channel(Link):
         self.stopping = threading.Event()  # set when the leader says so, or is gone
         self.stop: Message = {}  # what it said then
         self.endings: queue.Queue[Message] = queue.Queue()  # `finish`, `close`, and at last `gone`
+        self.on_sample: Callable[[Message], None] = lambda _: None
         self._setup: queue.Queue[Message] = queue.Queue(8)  # bounded, since files arrive through it
         self._input: queue.Queue[bytes] = queue.Queue()
         own = {"name": socket.gethostname(), "host": self.host, "address": self.connection.getsockname()[0]}
@@ -98,6 +99,8 @@ class Channel(Link):
     def _sort(self, message: Message) -> None:
         if message["kind"] == "input":
             self._input.put(message["data"])
+        elif message["kind"] == "sample":
+            threading.Thread(target=self.on_sample, args=(message,), daemon=True).start()
         elif message["kind"] == "stop":
             self.stop = message
             self.stopping.set()

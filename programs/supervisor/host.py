@@ -14,7 +14,7 @@ from pathlib import Path
 from ..runtime import leftovers, tcp
 from ..runtime.redaction import secret_values
 from ..runtime.variables import launcher_variables
-from . import bootstrap, environment, library, link, preparation, processes, seats
+from . import bootstrap, environment, library, link, preparation, processes, sampling, seats
 from .channel import Channel, Stopped
 from .copies import Copy
 from .link import Message
@@ -81,6 +81,7 @@ class Supervisor:
         for one in held[1:]:
             one.close()
         self._start_ranks(start, count, work, gpus)
+        channel.on_sample = self._sample
         for peer in start["peers"][:MOST_WATCHED]:
             channel.watch_peer(peer)
         self._wait(time.monotonic() + start["seconds"])
@@ -143,6 +144,10 @@ class Supervisor:
         if self.has_succeeded:
             self._wait_for_leftovers()
 
+    def _sample(self, request: Message) -> None:
+        sampled = sampling.sample(self.channel.host, self.ranks, request["seconds"])
+        self.channel.send("samples", id=request["id"], ranks=sampled)
+
     def _wait_for_leftovers(self) -> None:
         """Give the grace period to what the ranks left running, such as a save in the background."""
         began, has_said = time.monotonic(), False
@@ -165,8 +170,7 @@ class Supervisor:
             self.channel.stopping.wait(SPARE_SECONDS)  # for the leader to say what to look for
         if self.ranks and (module := self.channel.stop.get("module")):
             self.channel.send("module", is_found=self.ranks[0].can_import(self.python, module))
-        stacks = [f"{self.channel.host} was at: {frame}" for rank in self.ranks for frame in rank.stacks()]
-        self.channel.send("ended", stacks=stacks, has_succeeded=self.has_succeeded)
+        self.channel.send("ended", has_succeeded=self.has_succeeded)
 
     def _hand_back(self) -> bool:
         """Once every host's ranks have ended, send this one's last files. Its copy goes only if the leader has them."""

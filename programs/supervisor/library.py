@@ -26,7 +26,11 @@ def files() -> dict[str, bytes]:
 
 def unpack(folder: Path) -> Path:
     """Write it all into `folder`. Returns the folder of the hook."""
-    for name, content in {**files(), "start/sitecustomize.py": source("supervisor/startup.py")}.items():
+    hook = {
+        "start/sitecustomize.py": "supervisor/startup.py",
+        "start/_clusterproof_sampled.py": "supervisor/sampled.py",
+    }
+    for name, content in {**files(), **{name: source(path) for name, path in hook.items()}}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     return folder / "start"

@@ -46,14 +46,19 @@ def reap() -> None:
 
 def descendants() -> list[int]:
     reap()
+    return family_of(os.getpid())[1:]
+
+
+def family_of(pid: int) -> list[int]:
+    """A process, and then its descendants, nearest first."""
     children: dict[int, list[int]] = {}
     for process in Path("/proc").glob("[0-9]*"):
         fields = text(process / "stat").rpartition(") ")[2].split()  # the state, the parent's pid, ...
         if fields:
             children.setdefault(int(fields[1]), []).append(int(process.name))
-    found = list(children.get(os.getpid(), []))
-    for pid in found:
-        found += children.get(pid, [])
+    found = [pid]
+    for parent in found:
+        found += sorted(children.get(parent, []))
     return found
 
 

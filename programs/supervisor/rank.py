@@ -34,7 +34,7 @@ class Rank:
 
     def start(self, command: Sequence[str], folder: Path, environment: Mapping[str, str], has_input: bool) -> None:
         self.records.mkdir()
-        self._folder, self._environment = folder, environment
+        self.command, self.folder, self._environment = command, folder, environment
         try:
             self.process = subprocess.Popen(
                 command,
@@ -83,12 +83,8 @@ class Rank:
     def can_import(self, python: str, module: str) -> bool:
         """Whether its Python finds a module on this host."""
         test = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({module!r}))"
-        with tools.started([python, "-c", test], cwd=self._folder, env=self._environment) as process:
+        with tools.started([python, "-c", test], cwd=self.folder, env=self._environment) as process:
             return process.wait() == 0
-
-    def stacks(self) -> list[str]:
-        """Where its Python processes were when they got SIGTERM."""
-        return [frame for file in self.records.glob("*.stack") for frame in re.findall(r'File "[^<].*', text(file))[:1]]
 
     def _uncaught(self, now: float) -> Raised | None:
         """The exception that ended the rank's own process, or that of a child just before the rank gave up."""

@@ -10,6 +10,7 @@ FORMAT = 1
 JOB, STATE, LOG, BASELINE = "job.json", "state.json", "log", "baseline.json"
 WORK, COPIES = "work", "hosts"  # the job's files, and those of hosts that do not share them
 INPUT, INPUT_ENDED, CANCEL, REPORT = "input", "input-ended", "cancel", "report.json"  # written by controllers
+SAMPLE, SAMPLES = "sample.json", "samples.json"  # a controller's request for the ranks' places, and the answer
 PROGRAMS, UV = "programs.pyz", "uv"
 
 Phase = Literal["queued", "running", "succeeded", "failed", "cancelled", "lost"]
@@ -77,9 +78,33 @@ class Launch(TypedDict, total=False):
     later_wait: float  # the same, before a restart
 
 
-class Ending(TypedDict):
-    """Why an attempt failed. All empty if it did not."""
+class Spot(TypedDict):
+    """A `stacks.Where`, and in how many samples a rank was there."""
 
+    file: str
+    line: int
+    function: str
+    text: str
+    call: str
+    waits: str
+    lines: list[int]
+    loader: str
+    state: str
+    samples: int
+
+
+class Sampled(TypedDict):
+    """Where one rank was during a few seconds."""
+
+    rank: int
+    host: str
+    samples: int
+    waiting: int  # the samples in which it waited for other ranks, or may have
+    moves: int  # how often it had gone on since the last sample
+    places: list[Spot]  # the commonest first
+
+
+class _Ending(TypedDict):
     failures: list[Raised]
     unreachable: list[Unreachable]
     lost: dict[str, str]  # by host: the error of its connection
@@ -88,8 +113,13 @@ class Ending(TypedDict):
     launcher: str  # its last output
     output: str  # the end of the log
     has_module: dict[str, bool]  # by host, if a rank failed to import one
-    stacks: list[str]
     timed_out: bool
+
+
+class Ending(_Ending, total=False):
+    """Why an attempt failed. All empty if it did not."""
+
+    samples: list[Sampled]  # from just before its time limit, or just after a rank gave up on its peers
 
 
 class State(TypedDict):

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import atexit
-import faulthandler
 import gc
 import io
 import os
-import signal
 import sys
 import time
 import zipimport
@@ -120,11 +118,9 @@ if __name__ == "sitecustomize":
         restart_under_run_main()
     atexit.register(at_exit)  # registered first, so it runs last
     sys.meta_path.insert(0, TorchImportHook())
+    if RECORDS:
+        __import__("_clusterproof_sampled").start(RECORDS)
     sys.path[:] = [*(one for one in sys.path if one != HERE), os.path.dirname(HERE)]  # noqa: PTH120 (an installed copy wins)
-    with suppress(OSError):  # so that a hung rank writes its stack when it is ended
-        stack = os.open(f"{RECORDS}/{os.getpid()}.stack", os.O_WRONLY | os.O_CREAT) if RECORDS else None
-        if stack:
-            faulthandler.register(signal.SIGTERM, stack, all_threads=False, chain=True)
     ours = sys.modules["_clusterproof"] = sys.modules.pop(__name__)
     with suppress(ImportError):  # run the site's own sitecustomize, which this one hides
         __import__(__name__)

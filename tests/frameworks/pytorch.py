@@ -55,11 +55,18 @@ def _pack(folder):
     files = {name: path for name, path in files.items() if "__pycache__" not in name and "/include/" not in name}
     linked = re.findall(r"=> (\S+)", run("ldd", *(site / "torch").glob("_C.*.so")))
     files |= {f"{name}.data/data/lib/{Path(one).name}": Path(one) for one in linked if str(environment()) in one}
+    # ldd names only one of the links that lead to OpenBLAS, and to OpenMP.
+    files |= {
+        f"{name}.data/data/lib/{one}": environment() / "lib" / one
+        for one in ("libblas.so.3", "libcblas.so.3", "libgomp.so.1")
+    }
     files["torch/lib/libtorch_global_deps.so"] = environment() / "lib/libtorch_global_deps.so"
     files["torch/bin/torch_shm_manager"] = environment() / "bin/torch_shm_manager"
     info, tag = f"{name}.dist-info", f"cp311-cp311-manylinux_2_28_{run('uname', '-m').strip()}"
     metadata = (site / f"torch-{VERSION}.dist-info/METADATA").read_text()
     texts = {
+        # conda's build needs a newer libstdc++ than the system's, which NumPy would load first.
+        "torch.pth": "import ctypes, sys; ctypes.CDLL(sys.prefix + '/lib/libstdc++.so.6')\n",
         f"{info}/METADATA": metadata.replace(f"Version: {VERSION}\n", f"Version: {VERSION}+cpu\n"),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n",
     }

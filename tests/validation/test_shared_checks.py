@@ -195,7 +195,8 @@ def test_any_ending_but_done_fails_whatever_the_records_say(ending):
 )
 def test_a_crash_is_named_from_the_whole_catalogue(cause, text):
     report = validate(FakeRunner(training=crashed(f"step 3\n{text}\n")))
-    assert (named(report), report["findings"][0]["fix"]) == ([(cause, ["b"])], catalogue()[cause].fix)
+    assert named(report) == [(cause, ["b"])]
+    assert report["findings"][0]["fix"] == catalogue()[cause].advice(["torch"] if "NCCL" in text else []).fix
 
 
 @pytest.mark.parametrize(("gpus", "cause"), [(0, "unknown"), (1, "tensorflow-sees-no-gpu")])

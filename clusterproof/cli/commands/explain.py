@@ -12,7 +12,7 @@ def explain(
     log: Annotated[str, typer.Argument(metavar="LOG", help="A file or an archive; - is standard input.")] = "-",
     json: flags.Json = None,
 ) -> None:
-    """List the likely causes of a failure from its log, or judge a saved `nvidia-smi -q -x`.
+    """Give a log's first real error and its likely causes, or judge a saved `nvidia-smi -q -x`.
 
     Exits with 1 if it names a cause, with 3 if the log points to none, and with 0 for a capture of healthy GPUs.
     """

@@ -56,7 +56,7 @@ def status(
     patience: flags.Patience = 1.0,
     gpus: flags.Gpus = None,
 ) -> None:
-    """Say how a job is, and if it has failed, why.
+    """Say how a job is: where its ranks are and who holds them up, or why it has failed.
 
     Exits with 0 if it runs or has succeeded, and with 1 if not.
     """

@@ -2,9 +2,10 @@
 
 import re
 import tomllib
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -20,13 +21,34 @@ class Signature(BaseModel):
     lines: int = 1  # how many lines the message spans; they are matched as one
     # 3: only this cause prints it. 2: this or a similar cause does. 1: many faults do, so it is only a hint.
     weight: Literal[1, 2, 3] = 3
+    remedy: str = ""  # one of its cause's
+    # A job goes on after a warning, which therefore explains only an error on the same subject. `last` counts only at
+    # the end of a log that stops without an error.
+    role: Literal["error", "warning", "last"] = "error"
+
+
+class Remedy(BaseModel):
+    """What to say of one form of a cause, in place of the cause's own words."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    summary: str = ""
+    expected: str = ""
+    fix: str = ""
+    likely: list[str] = []  # for a symptom: its causes, likeliest first, each with the test that tells it
+
+
+class Advice(NamedTuple):
+    summary: str
+    expected: str
+    fix: str
 
 
 class Cause(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     id: str
-    area: Literal["mpi", "kubernetes", "databricks", "gpu"]
+    area: Literal["mpi", "kubernetes", "databricks", "gpu", "frameworks", "slurm"]
     summary: str
     expected: str
     fix: str
@@ -36,9 +58,18 @@ class Cause(BaseModel):
     # Among causes that the same lines point to, the more common is listed first.
     common: bool = False
     symptom: bool = False  # whether it gives way to any other cause with equal evidence
+    # By name. One that is named after a launcher, `torch` or `slurm`, applies to all that launcher's logs.
+    remedies: dict[str, Remedy] = {}
     signatures: list[Signature] = []
     cleared_by: list[Signature] = []  # later lines that show the problem is over
     subject: re.Pattern[str] | None = None  # extracts what a line is about; a line clears only the same subject
+
+    def advice(self, names: Iterable[str] = ()) -> Advice:
+        """By the first of these remedies that it has."""
+        remedy = next((self.remedies[name] for name in names if name in self.remedies), Remedy())
+        steps = [f"{number}. {text}" for number, text in enumerate(remedy.likely, 1)]
+        fix = "\n".join([remedy.fix or "The causes, likeliest first:", *steps]) if steps else remedy.fix or self.fix
+        return Advice(remedy.summary or self.summary, remedy.expected or self.expected, fix)
 
 
 @cache

@@ -24,9 +24,9 @@ NODE_SECONDS = 5  # how long a node's state is cached
 # The settings and the bundle arrive on standard input, and the bundle runs from memory, so nothing is left in the pod.
 # When more arrives, the connection closes or the time is up, the program is killed with all its children.
 _RUN_FROM_STDIN = """
-import json, os, select, subprocess, sys, threading
+import ctypes, json, os, select, subprocess, sys, threading
 size, seconds, variables, arguments = json.loads(sys.stdin.buffer.readline())
-bundle = os.memfd_create("programs")
+bundle = ctypes.CDLL(None).memfd_create(b"programs", 1)  # conda's Python lacks os.memfd_create
 os.write(bundle, sys.stdin.buffer.read(size))
 child = subprocess.Popen(
     [sys.executable, "/proc/self/fd/%d" % bundle, *arguments], env=dict(os.environ, **variables),

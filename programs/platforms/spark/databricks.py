@@ -20,7 +20,7 @@ from ...supervisor import files, store
 from ...supervisor.attempt import NOT_COLLECTED, no_ending
 from ...supervisor.folder import Folder
 from ...supervisor.leader import Leader, reason_of
-from ...supervisor.records import ACTIVE, CANCEL, JOB, LOG, STATE
+from ...supervisor.records import ACTIVE, CANCEL, JOB, LOG, SAMPLE, SAMPLES, STATE
 from .job import Stages
 
 RESULTS, SCRIPT = "results.json", "start.py"
@@ -43,6 +43,7 @@ class Mirror:
             with suppress(OSError):
                 if (self.target / CANCEL).exists():
                     (self.folder.path / CANCEL).touch()
+                self._pass_samples()
                 state, now = dict(self.folder.state), time.monotonic()
                 is_due = state["phase"] != phase or now - last > min((now - began) / 50, LONGEST_SECONDS)
                 if is_due and state["phase"] in ACTIVE:  # the last state must follow the last files
@@ -57,6 +58,15 @@ class Mirror:
                 (self.target / LOG / str(self._logged)).write_bytes(part)
                 self._logged += len(part)
         (self.target / STATE).write_text(json.dumps(state))
+
+    def _pass_samples(self) -> None:
+        """A controller's request goes to the leader, and the leader's answer comes back."""
+        if (self.target / SAMPLE).exists():
+            files.replace(self.folder.path / SAMPLE, (self.target / SAMPLE).read_bytes())
+            (self.target / SAMPLE).unlink()
+        if (self.folder.path / SAMPLES).exists():
+            shutil.copyfile(self.folder.path / SAMPLES, self.target / SAMPLES)
+            (self.folder.path / SAMPLES).unlink()
 
     def _copy_results(self) -> None:
         """Each result's path becomes relative to the mirror. In a --workdir, which lasts already, it becomes empty."""

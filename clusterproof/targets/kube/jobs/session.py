@@ -16,8 +16,8 @@ from clusterproof.targets.kube.objects import Object, name
 
 # The first line holds the programs. Each call renews the pod's lease, and a controller that is gone is not waited for.
 _SERVE = f"""
-import base64, json, os, signal, sys
-programs = os.memfd_create("programs")
+import base64, ctypes, json, os, signal, sys
+programs = ctypes.CDLL(None).memfd_create(b"programs", 1)  # conda's Python lacks os.memfd_create
 os.write(programs, base64.b64decode(sys.stdin.readline()))
 sys.path.insert(0, "/proc/self/fd/%d" % programs)
 from programs.supervisor import store
