@@ -58,6 +58,10 @@ _NOISE = re.compile(
     r"|Coordination service agent has successfully"
     r"|Please note that the new failure count|Shutdown barrier|Error polling|PollForError|ib_plugin|libibverbs"
 )
+# TensorFlow's workers log this whenever the chief ends first. It is an error only if they also raise it.
+_CHIEF_HAS_LEFT = re.compile(
+    r"Failed to send RPC to coordination service|Polled an error from coordination|^:(\{\"created\"|UNAVAILABLE:)"
+)
 _WARNING = re.compile(
     r"(?i:(?<!NCCL )\bwarn(ing)?\b)|\w+Warning:|^\[?W\d*[ \]]|: [WI] |^\[?I\d{4} |\b(INFO|DEBUG)\b|Exception ignored"
 )
@@ -176,6 +180,8 @@ class Reader:
             strength = _strength_of(lines[index].text)
         text = lines[index].text
         if not strength or strength <= max(self.errors, default=0) or _NOISE.search(text[:300]):
+            return
+        if strength < Strength.RAISED and _CHIEF_HAS_LEFT.search(text):
             return
         if _AFTERMATH.search(text) or ECHO.search(text):
             strength = Strength.ECHO

@@ -170,3 +170,20 @@ def test_public_logs_that_lie_outside_the_project(file):
         assert any(word in f"{finding.found.splitlines()[-1]} {finding.fix}".lower() for word in expected["words"])
     else:
         assert finding.severity == "warn"
+
+
+# From TensorFlow on two workers, of which the chief ended first. Both exited with 0. Long lines are cut.
+CHIEF_ENDED_FIRST = (
+    "E tensorflow/core/common_runtime/base_collective_executor.cc:248] BaseCollectiveExecutor::StartAbort UNAVAILABLE: "
+    "Failed to send RPC to coordination service. Either the leader task was preempted/died/restarted unexpectedly",
+    "Additional GRPC error information from remote target /job:worker/replica:0/task:0 while calling "
+    "/tensorflow.CoordinationService/Heartbeat:",
+    ':{"created":"@1798621912.874665231","description":"Failed to pick subchannel","referenced_errors":[{"created":'
+    '"@1798621912.869546449","description":"failed to connect to all addresses","grpc_status":14}]}',
+)
+
+
+@pytest.mark.parametrize("prefix", ["", "[localhost:1] "])
+def test_tensorflows_noise_at_a_successful_exit_is_no_error(prefix):
+    (finding,) = explain_log(text=STEPS + "".join(f"{prefix}{line}\n" for line in CHIEF_ENDED_FIRST * 2)).findings
+    assert (finding.cause, finding.severity, finding.found[:18]) == ("unknown", "warn", "No error was found")
