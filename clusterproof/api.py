@@ -55,7 +55,7 @@ def validate(
     named = [Path(one) for one in (*files.values(), baseline, *options.values()) if isinstance(one, str | os.PathLike)]
     with Attempt(outputs, named):
         paths = {kind: None if path is None else Path(path) for kind, path in files.items()}
-        selection = select(local=local, lab=lab, **paths, stack=stack, databricks=databricks, spark=spark)
+        selection = select(True, local=local, lab=lab, **paths, stack=stack, databricks=databricks, spark=spark)
         known = [option.name for option in fields(Options)]
         if unknown := list(options.keys() - set(known)):
             raise BadInput(f"validate has no option {unknown[0]}", suggest(unknown[0], known))

@@ -11,6 +11,7 @@ from clusterproof.data.locations import refuse_credentials
 from clusterproof.jobs.client import JobTarget
 from clusterproof.lab.layout import INVENTORY, SSH_CONFIG, Lab
 from clusterproof.launch import Runner
+from clusterproof.targets.mpi.slurm import allocation
 
 _FINDS_JOBS = ("python", "user", "ssh_config", "extra_vars", "context", "namespace", "label", "cluster_id")
 _LAB_SLOWNESS = {"container": 1, "uml": 4, "qemu": 10}
@@ -32,8 +33,11 @@ class Selection:
     def _words(self, options: dict[str, Any]) -> str:
         words = [flag(self.kind)] + ([] if self.value is True else [str(self.value)])
         for name, given in options.items():
-            for value in given if name in ("extra_vars", "label") else [given]:
-                words += [flag(name)] + ([] if value is True else [str(value)])
+            for value in given if name in ("extra_vars", "label", "slurm_option") else [given]:
+                if name == "slurm_option":  # its value looks like a flag
+                    words.append(f"{flag(name)}={value}")
+                else:
+                    words += [flag(name)] + ([] if value is True else [str(value)])
         return shlex.join(words)
 
     def inputs(self, options: Options) -> list[str | Path | None]:
@@ -103,9 +107,11 @@ def open_stack(outputs: dict[str, Any], options: Options) -> JobTarget[Runner]:
     return target
 
 
-def select(**flags: Any) -> Selection:
-    """The one target among a command's TARGET flags."""
+def select(or_allocation: bool = False, /, **flags: Any) -> Selection:
+    """The one target among a command's TARGET flags. With `or_allocation`, a Slurm job's nodes stand for --local."""
     given = [Selection(kind, value) for kind, value in flags.items() if value not in (None, False)]
+    if or_allocation and allocation.job_id() and all(one.kind == "local" for one in given):
+        return Selection("allocation", True)
     if len(given) != 1:
         problem = (
             f"{' and '.join(flag(one.kind) for one in given)} name several targets" if given else "no target given"

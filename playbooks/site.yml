@@ -14,3 +14,4 @@
     - {role: nfs_client, tags: share}
     - {role: mpi_runtime, tags: runtime}
     - {role: mpi_launcher, tags: launcher}
+    - {role: slurm, tags: slurm}

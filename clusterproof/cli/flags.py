@@ -34,7 +34,7 @@ Patience = Annotated[
     ),
 ]
 
-CHOICE, MPI, KUBERNETES, DATABRICKS = "Target (give one)", "MPI", "Kubernetes", "Databricks"
+CHOICE, MPI, SLURM, KUBERNETES, DATABRICKS = "Target (give one)", "MPI", "Slurm", "Kubernetes", "Databricks"
 # By name: its group in --help, its type, its metavar, its help, and any short form.
 _TARGET_FLAGS: dict[str, tuple[Any, ...]] = {
     "local": (CHOICE, bool, None, "This machine, as a one-host MPI cluster."),
@@ -51,6 +51,9 @@ _TARGET_FLAGS: dict[str, tuple[Any, ...]] = {
     "mpiexec": (MPI, str, "PATH", "The launcher on the first host."),
     "share": (MPI, str, "PATH", "The folder that all hosts share."),
     "extra_vars": (MPI, list[str], "KEY=VALUE", "An Ansible variable. Repeatable.", "-e"),
+    "partition": (SLURM, str, "NAME", "The partition, if not the default one."),
+    "account": (SLURM, str, "NAME", "The account to charge."),
+    "slurm_option": (SLURM, list[str], "OPTION", "For sbatch and salloc, as in --slurm-option=--mem=8G. Repeatable."),
     "context": (KUBERNETES, str, "NAME", "The kubeconfig context."),
     "namespace": (KUBERNETES, str, "NAME", "The namespace."),
     "image": (KUBERNETES, str, "NAME", "The image to run."),
@@ -74,10 +77,11 @@ def attempt_of(arguments: list[str]) -> Attempt:
     return Attempt(outputs, inputs, is_listing=others[:1] == ["hosts"] or others[:2] == ["jobs", "list"])
 
 
-def with_target(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_target(*names: str, or_allocation: bool = False) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command the named target flags, or all of them.
 
     Its first two parameters get what they say: the Selection, and Options with the targets' own flags set.
+    `or_allocation` is as for `select`.
     """
     names = names or tuple(_TARGET_FLAGS)
 
@@ -87,7 +91,9 @@ def with_target(*names: str) -> Callable[[Callable[..., None]], Callable[..., No
             from clusterproof.common.options import Options
             from clusterproof.selection import select
 
-            selection = select(**{name: given.pop(name) for name in names if _TARGET_FLAGS[name][0] == CHOICE})
+            selection = select(
+                or_allocation, **{one: given.pop(one) for one in names if _TARGET_FLAGS[one][0] == CHOICE}
+            )
             options = {name: value for name in names if (value := given.pop(name, None)) is not None}
             command(selection, Options(**options), **given)
 

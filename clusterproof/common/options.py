@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from clusterproof.common.errors import BadInput
 
-_SHORT_FLAGS = {"inventory": "-i", "machinefile": "-f", "extra_vars": "-e"}
+_SHORT_FLAGS = {"inventory": "-i", "machinefile": "-f", "extra_vars": "-e", "allocation": "--local"}
 _READ_BY_ALL = (
     *("quick", "strict", "patience", "gpus", "workers", "framework", "soak"),
     *("data", "image_feature", "label_feature", "checkpoint_dir", "script"),
@@ -44,6 +44,10 @@ class Options:
     mpiexec: str | None = None
     share: str | None = None
     extra_vars: Sequence[str] = ()
+    # Slurm
+    partition: str | None = None
+    account: str | None = None
+    slurm_option: Sequence[str] = ()
     # Kubernetes
     context: str | None = None
     namespace: str | None = None
@@ -65,8 +69,12 @@ class Options:
             raise BadInput("--soak loads the GPUs, and --gpus 0 leaves them out", "Give one of the two.")
         if isinstance(self.nodes, int):
             object.__setattr__(self, "nodes", str(self.nodes))
-        if isinstance(self.label, str):
-            object.__setattr__(self, "label", [self.label])
+        for name in ("label", "slurm_option"):
+            if isinstance(getattr(self, name), str):
+                object.__setattr__(self, name, [getattr(self, name)])
+        for option in self.slurm_option:
+            if not option.startswith("--"):
+                raise BadInput(f"--slurm-option is {option!r}", "Give one long option, as in --slurm-option=--mem=8G.")
         if isinstance(self.extra_vars, str):
             raise BadInput("extra_vars is a string", "Give a list, such as ['mpi_gpus=1'].")
 
@@ -79,6 +87,11 @@ class Options:
         """One for each given option that the target ignores. `reads` are its own, besides the common ones."""
         unread = [name for name in self.given() if name not in (*_READ_BY_ALL, *reads)]
         return [f"{flag(name)} does not apply to this target, and is ignored" for name in unread]
+
+    def for_slurm(self) -> list[str]:
+        """The user's own options for sbatch and salloc."""
+        named = [f"--{name}={value}" for name in ("partition", "account") if (value := getattr(self, name))]
+        return [*named, *self.slurm_option]
 
     def relative_paths(self) -> dict[str, str]:
         stores = {"data": self.data, "checkpoint_dir": self.checkpoint_dir}  # these may be URLs

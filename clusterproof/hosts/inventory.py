@@ -37,6 +37,7 @@ _VARIABLES = {
     "torch": ("mpi_runtime_torch",),
     "packages": ("mpi_runtime_packages",),
     "compilers": ("mpi_runtime_compilers",),
+    "slurm": ("slurm_enabled",),
     **{
         name: (f"mpi_{name}",)
         for name in ("slots", "gpus", "address", "user", "users", "head", "share", "share_exists", "nfs_server")
@@ -98,7 +99,13 @@ def read_inventory(path: Path, extra_vars: Sequence[str] = (), *, any_group: boo
         raise BadInput(f"{path}: mpi_head is {head}, which is not in the group mpi", suggest(str(head), names))
     hosts = [_host(name, values[name], path) for name in sorted(names, key=lambda name: name != head)]
     settings = {key: value for key, value in values[head].items() if key in ("share", "nfs_server")}
-    for key, default in (("share_exists", False), ("tensorflow", True), ("torch", False), ("compilers", True)):
+    for key, default in (
+        ("share_exists", False),
+        ("tensorflow", True),
+        ("torch", False),
+        ("compilers", True),
+        ("slurm", False),
+    ):
         settings[key] = str(values[head].get(key, default)).lower() in ("true", "yes", "on", "1")
     packages = values[head].get("packages")
     settings["packages"] = [str(_unwrap(one)) for one in packages] if isinstance(packages, list) else []

@@ -23,6 +23,7 @@ class Host:
     mpi_address: str | None = None
     gpus: int = 0
     local: bool = False
+    prefix: list[str] = field(default_factory=list)  # runs a command there, in place of ssh
 
 
 @dataclass

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
@@ -53,6 +53,8 @@ class JobState:
     restarts: int = 0
     input_read: int = 0
     ending: Ending | None = None
+    reason: str = ""  # why it waits
+    slurm_id: str = ""
 
     @classmethod
     def of(cls, found: Found) -> "JobState":
@@ -62,11 +64,17 @@ class JobState:
         phase = state["phase"] if state else "queued"
         phase = "lost" if phase in ACTIVE and not found["has_leader"] else phase
         known = (state["ranks"], state["restarts"], state["input_read"], state["ending"]) if state else ()
-        return cls(job["id"], job, found["folder"], phase, *known)
+        reason = found.get("reason", "") if phase == "queued" else ""
+        slurm_id = found["slurm"]["id"] if "slurm" in found else ""
+        return replace(cls(job["id"], job, found["folder"], phase, *known), reason=reason, slurm_id=slurm_id)
 
     @property
     def is_active(self) -> bool:
         return self.phase in ACTIVE
+
+    @property
+    def words(self) -> str:
+        return f"{self.phase} ({self.reason})" if self.reason else self.phase
 
     @property
     def hosts(self) -> list[str]:

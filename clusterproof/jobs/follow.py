@@ -30,13 +30,16 @@ class Follower:
 
     def follow(self, silence: SilenceWatch | None = None) -> JobState:
         """Show the log until the job has ended."""
-        interval = 0.02
+        interval, reason = 0.02, ""
         while True:
             state = self.patiently(lambda: self.jobs.state(self.id))
             shown, self.feeds_input = self._shown, self.feeds_input and state.is_active
             self.patiently(self.show)
             if not state.is_active:
                 return state
+            if state.reason and state.reason != reason:
+                self.jobs.terminal.say(f"Job {self.id} is {state.words}.", "dim")
+            reason = state.reason
             if silence and self._shown > shown:
                 silence.heard()
             elif silence:

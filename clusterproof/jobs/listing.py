@@ -20,9 +20,9 @@ def as_json(states: Sequence[JobState]) -> str:
 def as_table(states: Sequence[JobState]) -> Table:
     table = Table("ID", "NAME", "USER", "STATE", "STARTED", "HOSTS", box=None, pad_edge=False)
     table.columns[0].no_wrap = True
-    for row in map(_row, states):
+    for state, row in zip(states, map(_row, states), strict=True):
         started = f"{datetime.fromisoformat(row['started']).astimezone():%b %d %H:%M}"
-        cells = [row["id"], row["name"], row["user"], row["state"], started, listing(row["hosts"], 3)]
+        cells = [row["id"], row["name"], row["user"], state.words, started, listing(row["hosts"], 3)]
         table.add_row(*(Text(safe(cell)) for cell in cells))
     return table
 
@@ -30,6 +30,7 @@ def as_table(states: Sequence[JobState]) -> Table:
 def _row(state: JobState) -> dict[str, Any]:
     job = state.job
     row = {"id": state.id, "name": job["name"], "user": job["user"], "state": state.phase}
+    row |= {key: value for key in ("reason", "slurm_id") if (value := getattr(state, key))}
     return row | {"command": _redacted(job["command"]), "hosts": state.hosts, "started": job["started"]}
 
 

@@ -113,7 +113,7 @@ class Run:
     def _detach(self, target: JobTarget[Runner], job_id: str) -> Report:
         jobs, deadline = target.jobs, time.monotonic() + 10
         # Until it runs it holds no GPU, which the next job could then take, and a failure to start would go unseen.
-        while (state := jobs.state(job_id)).phase == "queued" and time.monotonic() < deadline:
+        while (state := jobs.state(job_id)).phase == "queued" and not state.reason and time.monotonic() < deadline:
             time.sleep(0.1)
         jobs.leave()
         if not (state.is_active or state.ranks):

@@ -43,6 +43,7 @@ _OWN_MISTAKE = re.compile(
 def undiagnosed(state: JobState, target: JobTarget[Runner], is_well: bool) -> Report:
     metrics: dict[str, Any] = {"id": state.id, "state": state.phase, "ranks": len(state.ranks), "hosts": state.hosts}
     metrics |= {"restarts": state.restarts, "folder": state.job["workdir"] or f"{state.folder}/work"}
+    metrics |= {key: value for key in ("reason", "slurm_id") if (value := getattr(state, key))}
     job = CheckResult(id=ID, status="pass" if is_well else "fail", summary=_summary(state), metrics=metrics)
     return Report(
         verdict="pass" if is_well else "fail", target=target.describe(), started=state.job["started"], checks=[job]
@@ -124,4 +125,4 @@ def _quick_checks(target: JobTarget[Runner], terminal: Terminal, recheck: str) -
 def _summary(state: JobState) -> str:
     size = f"{counted(len(state.ranks), 'rank')} on {counted(len(state.hosts), 'host')}, " if state.ranks else ""
     after = f" after {counted(state.restarts, 'restart')}" if state.restarts else ""
-    return f"job {state.id}: {size}{state.phase}{after}"
+    return f"job {state.id}: {size}{state.words}{after}"

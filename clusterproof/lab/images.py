@@ -14,7 +14,7 @@ BARE = (
 # What the roles install, and Open MPI for `lab break` to mix in.
 ON_THE_MIRROR = (
     "python3-venv nfs-kernel-server nfs-common nftables gcc g++ gfortran libc6-dev make patchelf libmpich-dev"
-    " openmpi-bin"
+    " openmpi-bin munge slurmctld slurmd slurm-client"
 )
 UML_MODULES = Path("/usr/lib/uml/modules")
 

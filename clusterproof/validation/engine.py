@@ -62,6 +62,10 @@ class NotChecked(Skip):
         self.hosts = list(hosts)
 
 
+class Absent(Skip):
+    """Raised by the check of something that most clusters lack. It is not listed, unless it was asked for."""
+
+
 class Failed(Exception):
     """Ends a check early, with what it found."""
 
@@ -163,7 +167,10 @@ def prove(
             if check.id in chosen:
                 with progress.running(check.title):
                     result = run.check(check)
-                progress.finished(result)
+                if check.id in only or check.id not in run.absent:
+                    progress.finished(result)
+                else:
+                    del run.results[check.id]
             else:
                 left_out.append(check)
         why = f"left out by {'--only' if only else '--quick'}"
@@ -192,6 +199,7 @@ class _Run:
         self.target, self.patience, self.command = target, patience, command
         self.results: dict[str, CheckResult] = {}
         self.gaps: list[Gap] = []
+        self.absent: list[str] = []
         self._unstoppable = ""  # a check that went on after it was cancelled
 
     def check(self, check: Check[Any]) -> CheckResult:
@@ -202,6 +210,8 @@ class _Run:
         except Skip as reason:
             self.target.measured.add(reason.measured)
             result = CheckResult(id=check.id, status="skip", summary=str(reason))
+            if isinstance(reason, Absent):
+                self.absent.append(check.id)
             if isinstance(reason, NotChecked) and check.applies(self.target):
                 self.gaps.append(Gap(what=check.id, why=str(reason), hosts=reason.hosts))
         else:

@@ -56,21 +56,38 @@ def start_supervisor(contact: dict[str, Any], *inherited: int) -> subprocess.Pop
 
 def mpi_rank() -> int:
     """The rank that the launcher gave this process, read without starting MPI."""
-    return int(next(filter(None, map(os.environ.get, ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")))))
+    return int(
+        next(filter(None, map(os.environ.get, ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"))))
+    )
+
+
+def meeting_point(contact: dict[str, Any], place: int) -> str:
+    return f"\0clusterproof-{contact['launch']}-{place}"
+
+
+def start_supervisor_of(contact: dict[str, Any], place: int) -> subprocess.Popen[bytes]:
+    """Start a supervisor to which the launcher's processes on this host hand their ranks."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(meeting_point(contact, place))
+        listener.listen(contact["slots"][place])
+        return start_supervisor({**contact, "name": str(place), "ranks": contact["slots"][place]}, listener.fileno())
+
+
+def supervise_node(contact: dict[str, Any]) -> NoReturn:
+    """As a task of Slurm's, outlive the supervisor: Slurm kills what a task leaves behind."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    supervisor = start_supervisor_of(contact, contact["nodes"].index(os.environ["SLURMD_NODENAME"]))
+    sys.exit(supervisor.wait() not in (0, AGAIN))
 
 
 def hand_over_rank(contact: dict[str, Any]) -> NoReturn:
     """Give the supervisor this rank's variables, CPUs and connection to the launcher, and exit as the rank does."""
     rank = mpi_rank()
     place = [index for index, count in enumerate(contact["slots"]) for _ in range(count)][rank]
-    meeting_point = f"\0clusterproof-{contact['launch']}-{place}"
-    if rank == sum(contact["slots"][:place]):
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(meeting_point)
-            listener.listen(contact["slots"][place])
-            start_supervisor({**contact, "name": str(place), "ranks": contact["slots"][place]}, listener.fileno())
+    if rank == sum(contact["slots"][:place]) and not contact["nodes"]:
+        start_supervisor_of(contact, place)
     supervisor = socket.socket(socket.AF_UNIX)
-    while supervisor.connect_ex(meeting_point):
+    while supervisor.connect_ex(meeting_point(contact, place)):
         time.sleep(0.02)
     if not is_own(supervisor):
         sys.exit("another user listens in the supervisor's place")
@@ -100,4 +117,6 @@ def supervise(contact: dict[str, Any]) -> NoReturn:
 if __name__ == "__main__":
     given = json.loads(os.environ.pop("CLUSTERPROOF_CONTACT"))
     os.environ.pop("CLUSTERPROOF_BOOTSTRAP", None)
-    (hand_over_rank if "slots" in given else supervise)(given)
+    if "slots" not in given:
+        supervise(given)
+    (supervise_node if sys.argv[1:] == ["supervisor"] else hand_over_rank)(given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from contextlib import suppress
@@ -12,6 +13,7 @@ from . import files
 from .records import CANCEL, INPUT, INPUT_ENDED, JOB, LOG, STATE, Job, State, first_state
 
 ALIVE_SECONDS = 10  # the state is written at least this often
+SYNC_SECONDS = 0.5
 INPUT_BYTES, KEPT_BYTES = 1 << 16, 1 << 13
 
 
@@ -22,7 +24,7 @@ class Folder:
         self.job: Job = files.load(path / JOB)
         self.state: State = files.load(path / STATE) or first_state()
         self._log = open(path / LOG, "ab", buffering=0, opener=files.private)  # noqa: SIM115 (open for life)
-        self.tail = b""
+        self.tail, self._synced = b"", 0.0
         self._logging, self._dropped, self._written, self._input_read = threading.Lock(), 0, 0.0, 0
 
     def log(self, lines: bytes) -> None:
@@ -43,6 +45,7 @@ class Folder:
         """Change the state. Returns whether that could be written."""
         self.state.update({**changes, "seen": time.time(), "input_read": self._input_read})  # type: ignore[typeddict-item]
         self._written = time.monotonic()
+        self._sync()
         with suppress(OSError):
             files.save(self.path / STATE, self.state)
             return True
@@ -52,6 +55,15 @@ class Folder:
         seconds = ALIVE_SECONDS if self._input_read == self.state["input_read"] else 0.3
         if time.monotonic() - self._written > seconds:
             self.update()
+        elif time.monotonic() - self._synced > SYNC_SECONDS:
+            self._sync()
+
+    def _sync(self) -> None:
+        """On NFS, other hosts see the log once it is closed, and this one sees their new files once it lists them."""
+        self._synced = time.monotonic()
+        with suppress(OSError):
+            os.close(os.dup(self._log.fileno()))
+            next(self.path.iterdir(), None)
 
     def is_cancelled(self) -> bool:
         return (self.path / CANCEL).exists()

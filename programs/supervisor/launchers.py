@@ -33,7 +33,7 @@ class Launcher:
 
 
 class Commands(Launcher):
-    """Starts the supervisors under mpiexec or, where there is none, by ssh."""
+    """Starts the supervisors under mpiexec or srun or, where there is neither, by ssh."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
@@ -44,8 +44,11 @@ class Commands(Launcher):
         program = source("supervisor/bootstrap.py")
         if "mpiexec" in self._launch:
             contact = {**contact, "slots": [place["ranks"] for place in places], "launch": secrets.token_hex(8)}
+            contact["nodes"] = self._launch.get("nodes")
             variables = {"CLUSTERPROOF_CONTACT": json.dumps(contact), "CLUSTERPROOF_BOOTSTRAP": program.hex()}
             run = "import os; exec(bytes.fromhex(os.environ['CLUSTERPROOF_BOOTSTRAP']))"
+            if "supervisors" in self._launch:
+                self._run([*self._launch["supervisors"], "-ISc", run, "supervisor"], variables, "")
             self._run([*self._launch["mpiexec"], "-ISc", run], variables, "")
             return
         for command, place in zip(self._launch["ssh"], places):

@@ -25,7 +25,11 @@ FULL_DISK_SECONDS = 24 * 3600  # the last state is tried again for this long
 
 def main(arguments: list[str]) -> None:
     folder, launch = Folder(Path(arguments[0])), json.loads(Path(arguments[1]).read_bytes())
-    leader = Leader(folder, launch, Commands(launch) if {"mpiexec", "ssh"} & set(launch) else Launcher())
+    lead(folder, launch, Commands(launch) if {"mpiexec", "ssh"} & set(launch) else Launcher())
+
+
+def lead(folder: Folder, launch: Launch, launcher: Launcher) -> None:
+    leader = Leader(folder, launch, launcher)
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)  # an ignored signal would stay ignored in the ranks
     signal.signal(signal.SIGTERM, lambda *_: leader.terminated.set())

@@ -21,18 +21,18 @@ NO_GPU = "no GPU is left"
 
 def claim_host(channel: Channel, job: Job, launch: Launch, ranks: int) -> list[str]:
     """Take a GPU for each rank if the job uses them, and say with whom it shares this host."""
-    gpus = []
+    gpus, is_scheduled = [], "slurm" in launch  # Slurm keeps jobs apart, and may number each one's GPUs from 0
     others = {f"job {one['id']} of {one['user']}": one for one in claims.neighbours() if one["id"] != job["id"]}
     if job["uses_gpus"]:
         visible = {**os.environ, **launch["environment"]}.get("CUDA_VISIBLE_DEVICES")
         every = list(map(str, range(smi.count()))) if visible is None else list(filter(None, visible.split(",")))
-        gpus = claims.take_gpus(job["id"], every, ranks)
+        gpus = every[:ranks] if is_scheduled else claims.take_gpus(job["id"], every, ranks)
         if len(gpus) < ranks:
             limit = f"{'this host has' if visible is None else 'CUDA_VISIBLE_DEVICES allows'} {len(every)}"
             held = "".join(f", and {name} holds {len(one['gpus'])}" for name, one in others.items() if one["gpus"])
             raise OSError(f"{NO_GPU} for worker {len(gpus)} of this host: {limit}{held}. See --workers")
     claims.take(f"job {job['id']} {job['user']}")
-    if others:
+    if others and not is_scheduled:
         channel.say(f"this job shares the CPUs with {', '.join(others)}")
     return gpus
 

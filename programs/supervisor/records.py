@@ -11,6 +11,7 @@ JOB, STATE, LOG, BASELINE = "job.json", "state.json", "log", "baseline.json"
 WORK, COPIES = "work", "hosts"  # the job's files, and those of hosts that do not share them
 INPUT, INPUT_ENDED, CANCEL, REPORT = "input", "input-ended", "cancel", "report.json"  # written by controllers
 SAMPLE, SAMPLES = "sample.json", "samples.json"  # a controller's request for the ranks' places, and the answer
+LEADER_LOG, SLURM = "leader.log", "slurm.json"
 PROGRAMS, UV = "programs.pyz", "uv"
 
 Phase = Literal["queued", "running", "succeeded", "failed", "cancelled", "lost"]
@@ -58,6 +59,17 @@ class Requirements(TypedDict):
     key: str  # changes with all that the environment is built from
 
 
+class SlurmJob(TypedDict):
+    id: str
+    ended: str  # its last state, such as NODE_FAIL, if a controller saw that before Slurm forgot it
+
+
+class SlurmLaunch(TypedDict):
+    python: str
+    srun: list[str]  # the options of the ranks' step
+    known: dict[str, Place]  # by node, the host and the address of those that the user has listed
+
+
 class Launch(TypedDict, total=False):
     """What starts the job. It holds secrets, so it is never written to the folder."""
 
@@ -70,6 +82,9 @@ class Launch(TypedDict, total=False):
     address: str  # the leader's
     ports: list[int] | None  # for the leader
     mpiexec: list[str]  # starts Python once for each rank
+    slurm: SlurmLaunch
+    nodes: list[str]  # under Slurm, the node of each place
+    supervisors: list[str]  # under Slurm, starts Python once on each node
     ssh: list[list[str]]  # without MPI: for each place, a command that runs Python on its standard input
     launcher_environment: dict[str, str]
     leader_is_replaced: bool  # whether the platform starts another if it fails

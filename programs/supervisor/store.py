@@ -13,9 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Tuple, TypedDict
 
+from ..runtime.tools import text
 from . import claims, files
 from .files import Entry, Piece
-from .records import BASELINE, COPIES, JOB, LOG, STATE, WORK, Job, State
+from .records import BASELINE, COPIES, JOB, LEADER_LOG, LOG, SLURM, STATE, WORK, Job, SlurmJob, State
 
 HOME = "~/.clusterproof/jobs"
 OWN_PYTHON = "{python}"  # in a command, the one that runs this
@@ -23,12 +24,18 @@ CACHE_SECONDS = 14 * 24 * 3600  # an unused block of a file is kept for this lon
 Manifest = Dict[str, Tuple[Entry, List[str]]]  # each file, with the digests of its blocks
 
 
-class Found(TypedDict):
+class _Found(TypedDict):
     folder: str
     job: Job
     state: State | None
     has_leader: bool  # on this host
     now: float
+
+
+class Found(_Found, total=False):
+    slurm: SlurmJob
+    slurm_said: str  # the end of the batch script's output
+    reason: str  # why it waits
 
 
 class Result(NamedTuple):
@@ -43,8 +50,12 @@ class Result(NamedTuple):
 def describe(folder: str) -> Found | None:
     # In this order, since a leader writes its last state and then exits.
     has_leader = claims.is_taken(f"leader {Path(folder).name}")
+    is_slurms = Path(folder, SLURM) in Path(folder).glob("*")  # on NFS, only a listing shows new files at once
     job, state = files.load(Path(folder, JOB)), files.load(Path(folder, STATE))
-    return Found(folder=folder, job=job, state=state, has_leader=has_leader, now=time.time()) if job else None
+    found = Found(folder=folder, job=job, state=state, has_leader=has_leader, now=time.time())
+    if is_slurms:
+        found.update({"slurm": files.load(Path(folder, SLURM)), "slurm_said": text(Path(folder, LEADER_LOG))[-2000:]})
+    return found if job else None
 
 
 def find(roots: list[str], pattern: str = "*") -> list[Found]:
@@ -101,7 +112,7 @@ def list_at_home(folder: str) -> None:
 
 def start(folder: str, command: list[str], stdin: str, environment: dict[str, str]) -> None:
     """Start the leader as a daemon, and return once it runs."""
-    with open(Path(folder, "leader.log"), "w+b", opener=files.private) as log:
+    with open(Path(folder, LEADER_LOG), "w+b", opener=files.private) as log:
         leader = subprocess.Popen(
             [sys.executable if word == OWN_PYTHON else word for word in command],
             stdin=subprocess.PIPE,

@@ -17,6 +17,8 @@ SETTINGS = {
     "nfs_server": "a",
     "nfs_export": "/var/nfs",
     "account_comment": "ours",
+    "slurm": False,
+    "partition": "main",
     "teardown": False,
 }
 ROLES = ["mpi_names", "mpi_account", "nfs_client", "clusterproof.mpi.mpi_runtime"]
@@ -26,6 +28,11 @@ NOTHING = "default_interface mount share_holds_files foreign_fstab has_exports"
 def accounts(**changes):
     absent = {"user": None, "group_gid": None, "home": "/home/mpi", "user_key": "", "foreign_links": []}
     return {"accounts": {name: absent | changes.get(name, {}) for name in ("mpi", "ann", "bob")}}
+
+
+def slurm(**changes):
+    absent = {"owner": "", "hostname": "a", "controller": "", "nodes": {}, "queue": {}, "jobs_here": []}
+    return {"slurm": absent | {"confines": False, "has_cgroups": True} | changes}
 
 
 def people(**uids):
@@ -49,6 +56,7 @@ def surveyed(name, **changes):
         "own_mpi_problem": "",
         "has_settings": True,
         "processes": [],
+        **slurm(),
     }
     return {"rc": 0, "stdout": json.dumps(survey | changes)}
 

@@ -15,7 +15,7 @@ app = typer.Typer()
 
 
 @app.command()
-@flags.with_target()
+@flags.with_target(or_allocation=True)
 def validate(
     selection: "Selection",
     options: "Options",

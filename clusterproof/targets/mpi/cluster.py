@@ -10,6 +10,7 @@ from clusterproof.programs.probes.agent.host import HostFacts
 from clusterproof.programs.runtime.tools import AT_ONCE
 from clusterproof.report.model import Finding
 from clusterproof.report.text import listing
+from clusterproof.targets.mpi.measured import Allocation
 from clusterproof.targets.mpi.survey import Survey
 from clusterproof.targets.mpi.transport.client import Client
 from clusterproof.targets.mpi.transport.pool import Pool
@@ -107,7 +108,8 @@ class Cluster:
         return following if self.head in following else [self.head, *following]
 
     def slots(self, host: str) -> int:
-        return self.hosts[host].slots or min(self.facts[host]["cores"], self.facts[host]["cpus"])
+        slots = self.hosts[host].slots or min(self.facts[host]["cores"], self.facts[host]["cpus"])
+        return min(slots, self.measured[Allocation].cpus.get(host, slots))
 
     @property
     def other_users(self) -> list[str]:

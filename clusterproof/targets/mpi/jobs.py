@@ -61,19 +61,11 @@ class SshJobs(Jobs):
             Place(name=str(index), host=host, ranks=count, address=addresses[host], ports=build.rank_ports(host))
             for index, (host, count) in enumerate(slots.items())
         ]
-        job["leader"] = self._hosts[submission.id] = head
-        if request.workdir and not request.workdir.startswith("~/") and cluster.hosts[head].local:
-            job["workdir"] = str(Path(request.workdir).absolute())
         launch = submission.launch
-        launch.update(
-            {"address": addresses[head], "ports": build.rank_ports(head), "launcher_environment": build.environment}
-        )
-        launch.update(
-            {"first_wait": cluster.seconds(START_SECONDS + len(slots)), "later_wait": cluster.seconds(REBOOT_SECONDS)}
-        )
+        launch["address"] = addresses[head]
         if build.launcher:
             submission.own["machinefile"] = self.runner.hostfile(slots).encode()
-        folder = self._create(submission, self._root())
+        folder = self._make_folder(submission, len(slots))
         if build.launcher:
             launch["mpiexec"] = self.runner.mpiexec(slots, f"{folder}/machinefile", [*build.environment, *_PASSED_ON])
         else:
@@ -81,7 +73,6 @@ class SshJobs(Jobs):
                 f"warning: {head} has no mpiexec that is supported, so the ranks form no MPI world", "yellow"
             )
             launch["ssh"] = [self.runner.shell_on(host, shlex.join(["exec", build.python, "-"])) for host in slots]
-        self._call(submission.id, "list_at_home", folder=folder)
         self._start_leader(submission, [OWN_PYTHON, f"{folder}/{PROGRAMS}", "supervisor.leader"], {})
         return submission.id
 
@@ -96,6 +87,25 @@ class SshJobs(Jobs):
             list(members_may_connect(firewalled, findings[-1], ending["output"] if ending["timed_out"] else ""))
             or findings
         )
+
+    def _make_folder(self, submission: Submission, hosts: int) -> str:
+        """Complete what the job's records say of the head, and send its files there. Returns the folder."""
+        cluster, job, workdir = self.cluster, submission.job, submission.request.workdir
+        head, build = cluster.head, cluster.survey.build
+        job["leader"] = self._hosts[submission.id] = head
+        if workdir and not workdir.startswith("~/") and cluster.hosts[head].local:
+            job["workdir"] = str(Path(workdir).absolute())
+        submission.launch.update(
+            {
+                "ports": build.rank_ports(head),
+                "launcher_environment": build.environment,
+                "first_wait": cluster.seconds(START_SECONDS + hosts),
+                "later_wait": cluster.seconds(REBOOT_SECONDS),
+            }
+        )
+        folder = self._create(submission, self._root())
+        self._call(submission.id, "list_at_home", folder=folder)
+        return folder
 
     def _place(self, request: Request) -> tuple[dict[str, int], bool]:
         """The ranks of each host that gets any, on the GPUs that no other job holds."""
@@ -145,7 +155,7 @@ class SshJobs(Jobs):
         best: dict[str, Found] = {}
         for host, found in ((host, one) for host, every in answers.items() for one in every):
             job = found["job"]
-            is_home = found["has_leader"] or host == job["leader"]
+            is_home = found["has_leader"] or host == job["leader"] or "slurm" in found
             if job["id"] not in best or (is_home and not best[job["id"]]["has_leader"]):
                 if not is_home and job["leader"] not in answers and found["state"]:
                     found["has_leader"] = found["now"] - found["state"]["seen"] < SILENT_LEADER_SECONDS
@@ -187,10 +197,14 @@ class SshJobs(Jobs):
         self._is_connected = True
 
     def _call(self, job_id: str, function: str, seconds: float = CALL_SECONDS, **arguments: Any) -> Any:
+        return self._ask(job_id, f"store.{function}", seconds, arguments)
+
+    def _ask(self, job_id: str, probe: str, seconds: float, arguments: dict[str, Any]) -> Any:
+        """Call a probe on the host through which the job's folder is reached."""
         if not self._is_connected:
             self._find(job_id)
         host = self._hosts[job_id]
-        answer = self.cluster.pool.agents[host].ask(f"store.{function}", **arguments)
+        answer = self.cluster.pool.agents[host].ask(probe, **arguments)
         try:
             ends_within(answer, self.cluster.seconds(seconds))
             return answer.result(0)

@@ -17,3 +17,9 @@ class Ports:
 @dataclass(frozen=True)
 class RankEnvironments:
     traits: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # what a rank got on each host
+
+
+@dataclass(frozen=True)
+class Allocation:
+    busy: Mapping[str, str] = field(default_factory=dict)  # the hosts that no job of ours may use, and why
+    cpus: Mapping[str, int] = field(default_factory=dict)  # of each host, inside the user's own allocation

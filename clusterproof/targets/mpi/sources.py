@@ -15,6 +15,7 @@ from clusterproof.hosts.inventory import read_inventory
 from clusterproof.hosts.model import PLAIN_NAME, Host, HostList
 from clusterproof.targets.mpi.addresses import is_loopback
 from clusterproof.targets.mpi.cluster import Cluster
+from clusterproof.targets.mpi.slurm import allocation
 from clusterproof.targets.mpi.target import MpiTarget
 
 _MOST_LOCAL_RANKS = 8
@@ -23,6 +24,8 @@ _MOST_LOCAL_RANKS = 8
 def open_cluster(kind: str, value: Any, options: Options, slowness: float = 1) -> MpiTarget:
     if kind == "local":
         hosts, options = _this_machine(options)
+    elif kind == "allocation":
+        hosts = allocation.hosts()
     elif kind == "lab":
         hosts = replace(read_inventory(value, options.extra_vars), source="the lab")
     else:
@@ -39,11 +42,11 @@ def open_cluster(kind: str, value: Any, options: Options, slowness: float = 1) -
             # mpiexec starts local ranks without SSH, so this machine needs no sshd.
             host.local = _is_this_machine(host) and not (options.user or options.ssh_config)
             host.ssh_user = host.ssh_user or options.user
-        else:
+        elif kind != "allocation":
             host.mpi_user = options.user or host.mpi_user
     if kind == "machinefile":  # if this machine is listed, make it the head: the user starts jobs here
         hosts.hosts.sort(key=lambda host: not host.local)
-    if hosts.hosts[0].local:
+    if hosts.hosts[0].local or kind == "allocation":
         options = options.with_full_paths()
     if relative := options.relative_paths():
         option, path = next(iter(relative.items()))

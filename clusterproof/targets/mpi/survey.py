@@ -11,6 +11,7 @@ from clusterproof.programs.probes.versions import Versions
 from clusterproof.targets.mpi.addresses import is_address, mpi_address
 from clusterproof.targets.mpi.guesses import find_build, find_share
 from clusterproof.targets.mpi.launch.build import Build
+from clusterproof.targets.mpi.slurm.nodes import Slurm, find_slurm
 
 if TYPE_CHECKING:
     from clusterproof.targets.mpi.cluster import Cluster
@@ -103,6 +104,10 @@ class Survey:
     @property
     def mounts(self) -> dict[str, list[dict[str, str]]]:
         return self._table("mounts", lambda: self.cluster.client.ask("share.mounts"))
+
+    @cached_property
+    def slurm(self) -> Slurm | None:
+        return find_slurm(self.cluster)
 
     @cached_property
     def share(self) -> str | None:

@@ -16,15 +16,15 @@ from clusterproof.targets.mpi.cluster import Cluster
 from clusterproof.targets.mpi.diagnosis.origins import add_origin
 from clusterproof.targets.mpi.diagnosis.repairs import OFFER, repair_for
 from clusterproof.targets.mpi.diagnosis.reruns import Diagnosis
-from clusterproof.targets.mpi.jobs import SshJobs
 from clusterproof.targets.mpi.launch.build import label
 from clusterproof.targets.mpi.launch.runner import MpiRunner
 from clusterproof.targets.mpi.measured import Accounts
+from clusterproof.targets.mpi.slurm.jobs import SlurmJobs
 from clusterproof.validation.engine import Check, Outcome
 from clusterproof.validation.shared import shared_checks
 
 _SHOWN = ("hostname", "system", "kernel", "architecture", "user", "uid", "gid", "cpus")
-_READS = {"local": (), "machinefile": ("ssh_config",)}
+_READS = {"local": (), "allocation": (), "machinefile": ("ssh_config",)}
 
 
 class MpiTarget(JobTarget[MpiRunner]):
@@ -34,8 +34,9 @@ class MpiTarget(JobTarget[MpiRunner]):
         """`slowness` multiplies the deadlines, for lab hosts that are slower than real ones."""
         super().__init__(MpiRunner(cluster), cluster.options)
         self.cluster, self.slowness, cluster.findings = cluster, slowness, self.findings
-        cluster.measured, self.jobs = self.measured, SshJobs(self.runner)
+        cluster.measured, self.jobs = self.measured, SlurmJobs(self.runner)
         self.reads = ("python", "user", "mpiexec", "share", *_READS.get(cluster.kind, ("ssh_config", "extra_vars")))
+        self.reads += ("partition", "account", "slurm_option")
 
     @property
     def checks(self) -> Sequence[Check[Any]]:

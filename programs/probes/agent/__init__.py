@@ -18,9 +18,9 @@ from typing import Any
 
 from ...runtime.records import MARKER
 from ...supervisor import claims, store
-from . import account, compilers, host, jobs, network, origins, share, software
+from . import account, compilers, host, jobs, network, origins, share, slurm, software
 
-_MODULES = (account, claims, compilers, host, jobs, network, origins, share, software, store)
+_MODULES = (account, claims, compilers, host, jobs, network, origins, share, slurm, software, store)
 PROBES = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 SILENCE_SECONDS = 90  # the controller sends a heartbeat far more often
 _replying = threading.Lock()
@@ -42,6 +42,7 @@ def serve(folder: Path) -> None:
         for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGALRM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         jobs.sweep(str(folder), final=True)
+        slurm.release()
         cleanup = threading.Thread(target=share.tidy, daemon=True)
         cleanup.start()
         cleanup.join(2)

@@ -8,6 +8,7 @@ import os
 import platform
 import pwd
 import re
+import shutil
 import socket
 import sys
 import time
@@ -48,6 +49,7 @@ class HostFacts(TypedDict):
     interfaces: list[Interface]
     default_interface: str | None
     has_roles: bool
+    has_slurm: bool  # its commands
     firewall_limits_members: bool
     ssh_address: str
     infiniband: bool
@@ -74,6 +76,7 @@ def facts() -> HostFacts:
         "interfaces": interfaces(),
         "default_interface": next(iter(re.findall(r"(?m)^(\S+)\t0{8}\t", text("/proc/net/route"))), None),
         "has_roles": Path("/etc/clusterproof/members.json").exists(),
+        "has_slurm": bool(shutil.which("sbatch")),
         "firewall_limits_members": bool(firewall) and not re.search("members are trusted|1024-65535", firewall),
         "ssh_address": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]),
         "infiniband": any(port["state"] == "ACTIVE" for port in infiniband.ports()),

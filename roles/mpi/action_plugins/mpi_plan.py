@@ -12,6 +12,9 @@ from ansible.plugins.action import ActionBase
 Facts = Mapping[str, Any]
 
 SUPPORTED = ("debian 12", "debian 13", "ubuntu 22.04", "ubuntu 24.04")
+# The Slurm of each, and the releases in their order.
+SLURM_OF = dict(zip(SUPPORTED, ("22.05", "24.11", "21.08", "23.11"), strict=True))
+SLURM_RELEASES = ("21.08", "22.05", "23.02", "23.11", "24.05", "24.11")
 RECORD_VERSION = 1
 REMEMBERED = ("name", "address", "names", "port", "host_keys", "user_key", "keys_of")
 SPARE_UIDS = 500  # as many as the survey looks at
@@ -70,6 +73,7 @@ def plan(
         "nfs_server": server if ours else None,
         "nfs_source": f"{source}:{settings['share'] if ours else settings['nfs_export']}",
         "people": _people(surveys, settings),
+        "slurm": _slurm(surveys, settings),
         "record": {
             "version": RECORD_VERSION,
             "members": {host: {key: member[key] for key in REMEMBERED} for host, member in members.items()},
@@ -86,6 +90,8 @@ def plan(
     problems = [*_setting_problems(settings, group, members), *basic]
     for tag, needing in NEEDED_BY.items():
         problems += obstacles[tag] if (whole_run or tag in tags) and needing & planned else []
+    if cluster["slurm"] and (whole_run or "slurm" in tags) and "slurm" in planned:
+        problems += _slurm_problems(cluster, settings)
     edited = inside | {host: others[host] for host in members_outside if peers}
     return {**cluster, "obstacles": obstacles, "problems": [*problems, *_marker_problems(edited)]}
 
@@ -101,6 +107,17 @@ def _people(surveys: Facts, settings: Facts) -> dict[str, Any]:
         uid = person["uid"] or next((user["uid"] for user in existing), 0) or next(free, 0)
         people[person["name"]] = {"uid": uid, "authorized_keys": person["authorized_keys"]}
     return people
+
+
+def _slurm(surveys: Facts, settings: Facts) -> dict[str, bool]:
+    """How Slurm is to be set up. Empty if it is not: it is turned off, or the head has the site's own."""
+    head = surveys.get(settings["head"], {}).get("slurm", {})
+    if not settings["slurm"] or head.get("owner") == "site":
+        return {}
+    can_confine = all(survey["slurm"]["has_cgroups"] for survey in surveys.values())
+    # Slurm loses track of running jobs if this changes, and a node that was not surveyed may be why it is off.
+    must_stay = head.get("nodes") and (head["queue"] != {} or len(surveys) < len(head["nodes"]))
+    return {"confines": head["confines"] if must_stay and can_confine else can_confine}
 
 
 def _surveys(results: Facts) -> dict[str, Facts]:
@@ -250,6 +267,45 @@ def _prefix_holds_data(surveys: Iterable[Facts], settings: Facts) -> Iterator[st
         yield f"mpi_prefix holds {kept[0]}, and teardown removes all of mpi_prefix. Choose a folder of its own."
 
 
+def _slurm_problems(cluster: Facts, settings: Facts) -> Iterator[str]:
+    head, members = settings["head"], cluster["members"]
+    surveys = {host: member["survey"] for host, member in members.items() if member["survey"]}
+    if not PLAIN_NAME.fullmatch(settings["partition"]):
+        yield f"slurm_partition is {settings['partition']!r}; use only letters, digits and the characters ._-"
+    if head not in surveys or (head in cluster["outside"] and not surveys[head]["slurm"]["owner"]):
+        yield f"{head} is Slurm's controller, and is not in this run. Include it, or pass --skip-tags slurm."
+        return
+    controller = surveys[head]["slurm"]
+    for host, survey in surveys.items():
+        node = survey["slurm"]
+        if node["owner"] == "site":
+            yield f"{host}: has a Slurm that clusterproof did not install. Remove it, or the host from the group mpi."
+        elif node["controller"] not in ("", controller["hostname"]) and node["queue"]:
+            yield f"{host}: is the controller of jobs that have not ended. Let them end, or set mpi_head={host}."
+        elif problem := _version_problem(survey["system"], surveys[head]["system"]):
+            yield f"{host}: {problem} on {head}. Run one system on both, or choose another mpi_head."
+        elif controller["confines"] and controller["queue"] and not node["has_cgroups"]:
+            yield f"{host}: cannot confine jobs with cgroups, as the others do. Add it when no job is in the queue."
+    for name in sorted(controller["nodes"].keys() - {member["name"] for member in members.values()}):
+        if controller["queue"] is None:
+            yield f"Slurm does not say whether jobs run on {name}, which would be removed. Start slurmctld on {head}."
+        elif jobs := [job for job, nodes in controller["queue"].items() if name in nodes]:
+            yield (
+                f"{name} would be removed, and still runs Slurm's job {', '.join(jobs[:5])}. Run `scontrol update "
+                f"NodeName={name} State=DRAIN Reason=leaving`, and wait for its jobs to end."
+            )
+
+
+def _version_problem(system: str, heads_system: str) -> str:
+    """A controller talks to nodes of its own release and the two before it; from 24.11 on, to three."""
+    if not {system, heads_system} <= SLURM_OF.keys():
+        return ""
+    node, controller = SLURM_OF[system], SLURM_OF[heads_system]
+    gap = SLURM_RELEASES.index(controller) - SLURM_RELEASES.index(node)
+    is_understood = 0 <= gap <= (3 if controller >= "24.11" else 2)
+    return "" if is_understood else f"its Slurm {node} cannot talk to the controller's {controller}"
+
+
 def _marker_problems(surveys: Facts) -> Iterator[str]:
     for host, survey in surveys.items():
         for path, lines in survey["damaged_markers"].items():
@@ -273,3 +329,6 @@ def _teardown_problems(inside: Facts, outside: Facts, settings: Facts) -> Iterat
         if busy := [one for one in survey["processes"] if any(to_remove[use] and one[use] for use in to_remove)]:
             named = ", ".join(f"{one['name']} (pid {one['pid']})" for one in busy[:5])
             yield f"{host}: is still running {named}. Let the jobs end and log their users out, then run again."
+    for host, survey in inside.items():
+        if jobs := sorted({*survey["slurm"]["jobs_here"], *(survey["slurm"]["queue"] or ())}):
+            yield f"{host}: Slurm's job {', '.join(jobs[:5])} has not ended. Wait for it, or cancel it with scancel."

@@ -8,6 +8,7 @@ import os
 import platform
 import pwd
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -232,6 +233,42 @@ def processes(uids: list[int], prefix: str, share: str) -> list[dict[str, Any]]:
     return found
 
 
+def slurm() -> dict[str, Any]:
+    conf, is_ours = text("/etc/slurm/slurm.conf"), Path("/etc/clusterproof/slurm/packages").exists()
+    has_programs = any(shutil.which(name) for name in ("slurmd", "slurmctld", "sbatch"))
+    is_controller = is_ours and Path("/var/lib/slurm/slurmctld/job_state").exists()
+    titles = " ".join(text(path) for path in Path("/proc").glob("[0-9]*/cmdline")) if is_ours else ""
+    return {
+        "owner": "us" if is_ours else "site" if conf or has_programs or Path("/etc/slurm-llnl").exists() else "",
+        "packages": text("/etc/clusterproof/slurm/packages").split(),
+        "hostname": socket.gethostname().partition(".")[0],
+        "controller": "".join(re.findall(r"(?m)^SlurmctldHost=(.*)\(", conf)),
+        "nodes": {name: line for line, name in re.findall(r"(?m)^(NodeName=(\S+).*)", conf)},
+        "confines": "proctrack/cgroup" in conf,
+        "has_cgroups": has_cgroups(),
+        "queue": slurm_queue() if is_controller else {},
+        "jobs_here": sorted(set(re.findall(r"slurmstepd: \[(\d+)", titles))),
+    }
+
+
+def slurm_queue() -> dict[str, list[str]] | None:
+    """The nodes of each job, and none for one that waits. None if the controller does not answer."""
+    header, *rows = output("squeue", "--all", "--format=%A %N").splitlines() or [""]
+    jobs = {job: nodes for job, _, nodes in (row.partition(" ") for row in rows)}
+    expanded = {nodes: output("scontrol", "show", "hostnames", nodes).split() for nodes in set(jobs.values()) if nodes}
+    return {job: expanded.get(nodes, []) for job, nodes in jobs.items()} if header else None
+
+
+def has_cgroups() -> bool:
+    """Whether Slurm can keep a job to its cores and devices. A container may not load the filter for devices."""
+    top = Path("/sys/fs/cgroup")
+    is_second = "cpuset" in text(top / "cgroup.controllers") and Path("/run/dbus/system_bus_socket").exists()
+    is_first = all(os.access(top / name / "tasks", os.W_OK) for name in ("cpuset", "devices", "freezer"))
+    # The Slurm of Ubuntu 22.04 knows only the first version of cgroups.
+    is_usable = is_first or (is_second and 'VERSION_ID="22.04"' not in text("/etc/os-release"))
+    return is_usable and not Path("/run/systemd/container").exists()
+
+
 def physical_cores() -> int:
     siblings = {
         text(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)
@@ -248,6 +285,7 @@ if __name__ == "__main__":
     survey = {
         "cores": physical_cores(),
         "accounts": accounts,
+        "slurm": slurm(),
         "admitted": admitted,
         **holders(uids),
         **network(),

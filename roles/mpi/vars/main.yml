@@ -15,6 +15,7 @@ mpi_settings:
   people: "{{ mpi_people }}"
   packages: >-
     {{ ['python3-venv', 'nfs-common', 'nfs-kernel-server', 'nftables'] + mpi_compiler_packages
+       + ['munge', 'slurmd', 'slurmctld', 'slurm-client']
        + [mpi_runtime_system_packages | default([])] | flatten }}
   account_comment: "{{ mpi_account_comment }}"
   prefix: "{{ mpi_prefix }}"
@@ -23,6 +24,8 @@ mpi_settings:
   nfs_server: "{{ mpi_nfs_server }}"
   nfs_export: "{{ mpi_nfs_export }}"
   own_mpi: "{{ mpi_runtime_mpi_prefix | default('', true) }}"
+  slurm: "{{ slurm_enabled | default(false) | bool }}"
+  partition: "{{ slurm_partition | default('main') }}"
   teardown: "{{ mpi_tearing_down | default(false) }}"
 mpi_survey_command:
   argv: [python3, "-", "{{ mpi_settings | to_json }}"]

@@ -23,7 +23,8 @@ from clusterproof.targets.mpi.diagnosis.origins import line_adding, where
 from clusterproof.targets.mpi.diagnosis.refusals import from_the_head
 from clusterproof.targets.mpi.diagnosis.traits import differences
 from clusterproof.targets.mpi.launch.runner import Launch, MpiRunner
-from clusterproof.validation.engine import Check, Outcome, Skip
+from clusterproof.targets.mpi.measured import Allocation
+from clusterproof.validation.engine import Check, NotChecked, Outcome, Skip
 from clusterproof.validation.target import Validation
 
 
@@ -69,6 +70,8 @@ def check(validation: Validation[MpiRunner]) -> Outcome:
     cluster, options = validation.runner.cluster, validation.options
     if not _applies(validation):
         raise Skip("the other checks have used the user's own login")
+    if (allocation := cluster.measured[Allocation]).busy or allocation.cpus:
+        raise NotChecked("the machinefile has more than Slurm gave this validation", list(allocation.busy))
     head, build, machinefile = cluster.head, cluster.survey.build, f"{cluster.survey.share}/machinefile"
     name, seconds = cluster.survey.names[head], cluster.seconds(6)
     (error,) = cluster.client.ask_head("network.ssh", names=[name], seconds=seconds)

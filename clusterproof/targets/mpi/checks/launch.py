@@ -22,6 +22,8 @@ def check(validation: Validation[MpiRunner]) -> Outcome:
     cluster = validation.runner.cluster
     if not _can_start(cluster):
         raise NotChecked("needs mpi.software")
+    if not validation.runner.workers():
+        raise NotChecked("no node is free")
     result = validation.run(JobSpec("hello", reports_at_start=True, starting=10))
     traits = {record["host"]: record["traits"] for record in TRAITS.of(result.records)}
     infiniband = [host for host, facts in cluster.facts.items() if facts["infiniband"]]
@@ -36,6 +38,6 @@ CHECK = Check(
     check,
     deadline=120,
     needs=("mpi.ssh", "mpi.hostfile"),
-    after=("mpi.software",),
+    after=("mpi.software", "slurm.nodes"),
     unless=("mpi.names", "mpi.network", "mpi.peers"),
 )

@@ -14,7 +14,7 @@ from clusterproof.targets.mpi.cluster import Cluster
 from clusterproof.targets.mpi.diagnosis.refusals import from_the_head, logs_in_unattended, reason_from_output
 from clusterproof.targets.mpi.measured import Accounts
 from clusterproof.targets.mpi.transport.ssh import LoginError
-from clusterproof.validation.engine import Check, NotChecked, Outcome
+from clusterproof.validation.engine import Check, NotChecked, Outcome, Skip
 
 # SSH errors that only repeat a network fault that an earlier check has reported.
 _NETWORK_ERRORS = "resolve hostname|timed out|No route to host|unreachable|Connection refused|The login hangs"
@@ -104,6 +104,8 @@ def from_here(cluster: Cluster) -> Outcome:
 
 def from_head(cluster: Cluster) -> Outcome:
     cluster.require_head(and_another=True)
+    if cluster.kind == "allocation":
+        raise Skip("srun starts the ranks")
     head, names = cluster.head, cluster.survey.names
     faulty = cluster.blamed(
         "firewall-or-port-range", "mtu-mismatch", "route-missing", "unknown", "hostfile-wrong", "slow-dns"

@@ -25,12 +25,13 @@ _TAGS = {
     "share-read-only": "share",
     "locking-unavailable": "share",
     "attribute-cache-lag": "share",
+    **dict.fromkeys(("slurm-daemon-down", "munge-key-differs", "slurm-conf-differs", "slurm-node-overstated"), "slurm"),
 }
 # Only these checks' findings are repaired. Causes from a job's output, or about the user's files, are less certain.
 _REPAIRABLE = [
     f"mpi.{name}"
     for name in ("names", "network", "peers", "share", "software", "hostfile", "world", "job", "compilers")
-]
+] + ["slurm.nodes"]
 # The roles set keys, known hosts and the account. They leave sshd, its limits and the network alone.
 _REPAIRABLE_LOGINS = re.compile(
     "host key|keys offered|key is not in|ignores its keys|has no key|cannot use its key"
@@ -59,6 +60,11 @@ def repair_for(finding: Finding, cluster: Cluster) -> Repair | None:
         if not _REPAIRABLE_LOGINS.search(finding.found):
             return None
         hosts.append(cluster.head)  # either end may be the one that changed
+    if tags == "slurm":
+        if not cluster.host_list.settings["slurm"]:
+            return None
+        if cluster.head in hosts:  # the others take their key and their settings from it
+            hosts = list(cluster.facts)
     if tags == "share":
         if cluster.host_list.settings["share_exists"]:
             return None

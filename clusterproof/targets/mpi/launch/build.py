@@ -81,6 +81,11 @@ class Build:
         chosen = self.settings(self.head).get("MPIR_CVAR_CH4_NETMOD", "")
         return chosen if chosen in ("ucx", "ofi") and "ch3" not in modules else next(iter(modules), "")
 
+    @property
+    def slurm_plugin(self) -> str:
+        """Through which srun starts this MPI."""
+        return "pmix" if self.transport == "open-mpi" or "--with-pmix" in self.library else "pmi2"
+
     def settings(self, host: str) -> dict[str, str]:
         return dict((self.hosts.get(host) or {}).get("settings", {}))
 

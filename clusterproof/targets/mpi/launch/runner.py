@@ -17,7 +17,7 @@ from clusterproof.programs.probes.agent.network import ssh_command
 from clusterproof.programs.runtime.records import KILLED, parse
 from clusterproof.targets.mpi.cluster import Cluster
 from clusterproof.targets.mpi.launch.watch import Watcher, lost_or_frozen_hosts
-from clusterproof.targets.mpi.measured import Ports
+from clusterproof.targets.mpi.measured import Allocation, Ports
 
 MEETING_SECONDS = 12
 
@@ -39,6 +39,8 @@ class MpiRunner:
     def workers(self) -> Sequence[Worker]:
         cluster, workers = self.cluster, []
         for host, facts in cluster.facts.items():
+            if host in cluster.measured[Allocation].busy:
+                continue
             versions = cluster.survey.versions_so_far(host)
             frameworks = [name for name in TITLES if versions["packages"].get(name)] if versions else None
             interface = cluster.survey.interface_so_far(host)
@@ -107,6 +109,8 @@ class MpiRunner:
         cluster = self.cluster
         if host == cluster.head:
             return ["sh", "-c", script]
+        if prefix := cluster.hosts[host].prefix:
+            return [*prefix, "sh", "-c", script]
         user = f"{cluster.hosts[host].ssh_user}@" if host in cluster.other_users else ""
         return [*ssh_command(cluster.seconds(10)), user + cluster.survey.names[host], shlex.join(["sh", "-c", script])]
 

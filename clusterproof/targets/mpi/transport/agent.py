@@ -103,8 +103,8 @@ class Agent:
 
     def start(self, folder: str, python: str | None, seconds: float) -> None:
         command = remote_command(self.host, sys.executable if self.host.local else python)
-        if self.host.local:
-            self._serve(self._pipe(["sh", "-c", command]), folder, seconds)
+        if self.host.local or self.host.prefix:
+            self._serve(self._pipe([*self.host.prefix, "sh", "-c", command]), folder, seconds)
             return
         try:
             channel = self.login.run(command, seconds)

@@ -1,0 +1,47 @@
+"""The allocation of the `salloc` or `sbatch` that this command runs in."""
+
+import os
+import re
+import socket
+
+from clusterproof.hosts.model import Host, HostList
+from clusterproof.hosts.ranges import expand
+from clusterproof.programs.supervisor.slurm import counts_of
+
+# A step's own variables would mislead the srun that mpiexec calls from it.
+_WITHOUT_THE_STEPS = r'unset $(env | sed -n "s/^\(SLURM_[A-Za-z0-9_]*\)=.*/\1/p"); exec env "$@"'
+
+
+def job_id() -> str:
+    return os.environ.get("SLURM_JOB_ID", "") if "SLURM_JOB_NODELIST" in os.environ else ""
+
+
+def cpus() -> dict[str, int]:
+    """The job's CPUs on each of its nodes. Empty outside a job."""
+    patterns = re.split(r",(?![^\[]*\])", os.environ["SLURM_JOB_NODELIST"]) if job_id() else []
+    nodes = [node for pattern in patterns for node in expand(pattern)]
+    counts = counts_of(os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    return dict(zip(nodes, counts + [1] * len(nodes), strict=False))
+
+
+def hosts() -> HostList:
+    """Its nodes, reached through srun, since a site may allow no SSH to them."""
+    own = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    kept = [f"{name}={value}" for name, value in os.environ.items() if re.match(r"SLURM_(?!JWT)", name)]
+
+    def prefix(node: str) -> list[str]:
+        if node == own:
+            return ["env", "SLURM_OVERLAP=1"]
+        step = [
+            "--overlap",
+            "--whole",
+            "--mpi=none",
+            "--cpu-bind=none",
+            "--nodes=1",
+            "--ntasks=1",
+            f"--nodelist={node}",
+        ]
+        return ["srun", *step, "sh", "-c", _WITHOUT_THE_STEPS, "sh", *kept, "SLURM_OVERLAP=1"]
+
+    nodes = [Host(node, count, local=node == own, prefix=prefix(node)) for node, count in cpus().items()]
+    return HostList(sorted(nodes, key=lambda host: not host.local), f"Slurm's job {job_id()}", "Slurm")

@@ -1,0 +1,197 @@
+"""Jobs through the head's Slurm, or over SSH where it has none. The leader is the batch script."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from clusterproof.common.errors import BadInput, CouldNotCheck
+from clusterproof.diagnose.matching import suspects
+from clusterproof.jobs.client import JobState
+from clusterproof.jobs.request import Request, Submission
+from clusterproof.launch import Worker
+from clusterproof.programs.supervisor.folder import ALIVE_SECONDS
+from clusterproof.programs.supervisor.records import (
+    ACTIVE,
+    CANCEL,
+    LEADER_LOG,
+    SLURM,
+    Phase,
+    Place,
+    SlurmJob,
+    SlurmLaunch,
+    first_state,
+)
+from clusterproof.programs.supervisor.store import Found
+from clusterproof.report.model import Finding, Gap
+from clusterproof.report.text import counted
+from clusterproof.targets.mpi.jobs import SshJobs
+from clusterproof.targets.mpi.launch.runner import MpiRunner
+from clusterproof.targets.mpi.slurm import allocation, rules
+from clusterproof.targets.mpi.slurm.nodes import ANSWER_SECONDS, Node, Slurm
+from clusterproof.validation.engine import Failed
+
+SQUEUE = ["squeue", "--all", "--me", "--states=all", "--noheader", "--format=%A|%T|%Z|%r"]
+QUEUE_SECONDS = 2  # between two questions to the controller
+SUBMIT_SECONDS, LEAVING_SECONDS = 40, 10
+SPARE_MINUTES = 5  # beyond --timeout and --grace, so that the job's own limit comes first and takes the stacks
+_ENDED = re.compile("BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT")
+Queue = Mapping[str, Sequence[str]]  # by id: the state, the folder and the reason
+
+
+class SlurmJobs(SshJobs):
+    def __init__(self, runner: MpiRunner) -> None:
+        super().__init__(runner)
+        self._queue: Queue | None = None
+        self._asked = -math.inf
+
+    @property
+    def _slurm(self) -> Slurm | None:
+        """Inside an allocation, a second job might wait for the first for ever."""
+        return None if allocation.job_id() else self.cluster.survey.slurm
+
+    def can_do_without(self, request: Request) -> bool:
+        return bool(self._slurm) or super().can_do_without(request)
+
+    def submit(self, submission: Submission) -> str:
+        cluster, slurm, job, launch = self.cluster, self._slurm, submission.job, submission.launch
+        if not slurm:
+            if asked := cluster.options.for_slurm():
+                why = (
+                    "this command runs inside an allocation" if allocation.job_id() else f"{cluster.head} has no Slurm"
+                )
+                raise BadInput(f"{asked[0]} is for Slurm, and {why}", "Leave it out.")
+            return super().submit(submission)
+        if slurm.error:
+            raise Failed(
+                "Slurm does not answer", list(rules.controller_answers(slurm.error, cluster.head, cluster.head))
+            )
+        request, survey = submission.request, cluster.survey
+        options, step, job["uses_gpus"] = self._resources(request, slurm)
+        options += [f"--job-name={job['name']}", "--requeue" if request.restarts else "--no-requeue"]
+        if request.timeout:
+            options.append(f"--time={math.ceil((request.timeout + request.grace) / 60) + SPARE_MINUTES}")
+        known = {
+            node.name: Place(host=host, address=survey.addresses.get(host) or node.name)
+            for host, node in slurm.of_hosts.items()
+        }
+        step.append(f"--mpi={survey.build.slurm_plugin}")
+        launch["slurm"] = SlurmLaunch(python=survey.build.python, srun=step, known=known)
+        launch["leader_is_replaced"] = bool(request.restarts)
+        folder = self._make_folder(submission, len(known))
+        seconds, options = cluster.seconds(SUBMIT_SECONDS), [*options, *cluster.options.for_slurm()]
+        refusal = cluster.client.ask_head(
+            "slurm.submit", within=SUBMIT_SECONDS + 5, folder=folder, options=options, launch=launch, seconds=seconds
+        )
+        if refusal:
+            self.remove(submission.id)
+            del self.folders[submission.id]
+            fixes = [suspect.advice().fix for suspect in suspects([refusal])]
+            is_silent = re.search("no answer|Unable to contact|timed out", refusal)
+            raise (CouldNotCheck if is_silent else BadInput)(f"Slurm did not take the job: {refusal}", *fixes[:1])
+        return submission.id
+
+    def cancel(self, job_id: str) -> None:
+        """A running job stops by itself, since scancel would give it only Slurm's KillWait to save."""
+        super().cancel(job_id)
+        if slurm_id := self.state(job_id).slurm_id:
+            self._command(job_id, ["scancel", "--state=PENDING", slurm_id])
+
+    def explain(self, state: JobState, findings: list[Finding]) -> list[Finding]:
+        if not state.slurm_id:
+            return super().explain(state, findings)
+        said = self.read(state.id, LEADER_LOG).decode(errors="replace")
+        ended = json.loads(self.read(state.id, SLURM))["ended"]
+        return list(rules.slurm_let_it_run(state, ended, said)) or super().explain(state, findings)
+
+    def release(self, state: JobState, is_fetched: bool | None = None) -> None:
+        """Wait until Slurm has the nodes back, or the checks that follow a failure would find them busy."""
+        deadline = time.monotonic() + LEAVING_SECONDS
+        while state.slurm_id and is_fetched is None and time.monotonic() < deadline:
+            row = (self._ask_queue(state.id, 0) or {}).get(state.slurm_id)
+            if not row or _ENDED.match(row[0]):
+                return
+            time.sleep(0.5)
+
+    def _resources(self, request: Request, slurm: Slurm) -> tuple[list[str], list[str], bool]:
+        """The options for sbatch and for the ranks' srun, and whether each rank gets a GPU."""
+        cluster, partition = self.cluster, slurm.partition(self.cluster.options.partition)
+        every = {name: node for name, node in slurm.nodes.items() if partition in node.partitions}
+        listed = {host: node for host, node in slurm.of_hosts.items() if node.name in every}
+        if outside := [host for host in request.hosts if host not in listed]:
+            raise BadInput(f"--hosts: {outside[0]} is no node of the partition {partition}", "See `sinfo -N`.")
+        chosen = listed or every
+        # Unless told which or how many, go without a node for which the job would wait until somebody mends it.
+        if not (request.workers or request.hosts):
+            working = {host: node for host, node in chosen.items() if node.takes_jobs} or chosen
+            if left_out := [host for host in listed if host not in working]:
+                self.gaps.append(Gap(what=counted(len(left_out), "host"), why="drained or down", hosts=left_out))
+            chosen = working
+
+        def worker(host: str, node: Node) -> Worker:
+            slots = cluster.hosts[host].slots if listed else None
+            return Worker(host, min(node.cpus // node.threads, slots or node.cpus), node.gpus)
+
+        workers = [worker(host, node) for host, node in chosen.items()]
+        # A list with only the site's login node does not ask for the whole site.
+        counts, uses_gpus = request.place(workers if listed or request.workers else workers[:1], cluster.options.gpus)
+        used = [node for node, count in zip(chosen.values(), counts, strict=False) if count]
+        excluded = every.keys() - {node.name for node in chosen.values()}
+        options = [f"--ntasks={sum(counts)}", *([f"--exclude={','.join(sorted(excluded))}"] if excluded else [])]
+        if not uses_gpus and request.per != "slot":
+            whole = [f"--nodes={len(used)}", "--exclusive", "--overcommit", "--distribution=cyclic"]
+            return [*options, *whole], ["--overcommit"], False
+        share = min(max(node.cpus // node.threads // (node.gpus if uses_gpus else node.cpus), 1) for node in used)
+        cpus = f"--cpus-per-task={share * max(node.threads for node in used)}"
+        options += [cpus, *(["--gpus-per-task=1"] if uses_gpus else [])]
+        return [*options, *([] if request.workers else [f"--nodes={len(used)}"])], [cpus], uses_gpus
+
+    def _find(self, pattern: str) -> list[Found]:
+        return [self._with_slurms_view(found) if "slurm" in found else found for found in super()._find(pattern)]
+
+    def _with_slurms_view(self, found: Found) -> Found:
+        job_id, state, slurm_id = found["job"]["id"], found["state"] or first_state(), found["slurm"]["id"]
+        is_active = state["phase"] in ACTIVE and not found["slurm"]["ended"]
+        found["has_leader"] = is_active
+        if is_active and found["now"] - state["seen"] > 1.5 * ALIVE_SECONDS:
+            queue = self._ask_queue(job_id, QUEUE_SECONDS)
+            if queue is not None and slurm_id not in queue:  # the answer may be older than the job
+                queue = self._ask_queue(job_id, 0)
+            row = (queue or {}).get(slurm_id)
+            if queue is None:
+                found["reason"] = "Slurm's controller does not answer"
+            elif not row or row[1] != found["folder"] or _ENDED.match(row[0]):  # a new Slurm uses the ids again
+                ended = SlurmJob(id=slurm_id, ended=row[0] if row and row[1] == found["folder"] else "forgotten")
+                with suppress(CouldNotCheck):
+                    self.write(job_id, SLURM, json.dumps(ended).encode())
+                # The leader may have written its last state meanwhile.
+                found = self._call(job_id, "describe", folder=found["folder"]) or found
+                found.update({"has_leader": False, "slurm": ended})
+            elif row[0] == "PENDING":
+                found.update({"reason": "" if row[2] == "None" else row[2], "state": {**state, "phase": "queued"}})
+        state = found["state"] or first_state()
+        if not found["has_leader"] and self._was_cancelled(found, state["phase"]):
+            found["state"] = {**state, "phase": "cancelled", "ending": None}
+        return found
+
+    def _was_cancelled(self, found: Found, phase: Phase) -> bool:
+        """Whether it ended by scancel, or by our own cancel before it began."""
+        if phase in ACTIVE and self.read_parts(found["job"]["id"], [(f"{found['folder']}/{CANCEL}", 0, 1)])[0] == b"":
+            return True
+        by_scancel = found["slurm"]["ended"] == "CANCELLED" or rules.last_word(found["slurm_said"]) == "CANCELLED"
+        return phase != "succeeded" and by_scancel
+
+    def _ask_queue(self, job_id: str, oldest: float) -> Queue | None:
+        """The user's jobs, as of at most `oldest` seconds ago. None if the controller does not answer."""
+        if time.monotonic() - self._asked > oldest:
+            code, output = self._command(job_id, SQUEUE)
+            rows = [line.split("|", 3) for line in output.splitlines() if line.count("|") >= 3]
+            self._queue, self._asked = {row[0]: row[1:] for row in rows} if code == 0 else None, time.monotonic()
+        return self._queue
+
+    def _command(self, job_id: str, words: list[str]) -> tuple[int | None, str]:
+        seconds = self.cluster.seconds(ANSWER_SECONDS)
+        code, output = self._ask(job_id, "slurm.command", ANSWER_SECONDS + 10, {"words": words, "seconds": seconds})
+        return code, output

@@ -1,0 +1,50 @@
+"""A job's leader as Slurm's batch script: `supervisor.slurm FOLDER` runs the job on the nodes that Slurm has given."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from . import files, leader
+from .folder import Folder
+from .launchers import Commands
+from .records import JOB, Launch, Place
+
+LAUNCH = "CLUSTERPROOF_LAUNCH"
+
+
+def main(arguments: list[str]) -> None:
+    folder = Folder(Path(arguments[0]))
+    launch: Launch = json.loads(os.environ.pop(LAUNCH))
+    slurm = launch["slurm"]
+    nodes = subprocess.check_output(["scontrol", "show", "hostnames"], text=True, timeout=60).split()
+    counts = counts_of(os.environ["SLURM_TASKS_PER_NODE"])
+    places = [
+        Place(name=str(index), host=node, address=node, ranks=count, ports=launch["ports"])
+        for index, (node, count) in enumerate(zip(nodes, counts))
+    ]
+    for place, node in zip(places, nodes):
+        place.update(slurm["known"].get(node, {}))
+        if len(nodes) == 1:
+            place["address"] = "127.0.0.1"
+    folder.job.update({"places": places, "leader": places[0]["host"]})
+    files.save(folder.path / JOB, folder.job)
+
+    def srun(nodes: list[str], *options: str) -> list[str]:
+        layout = [f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}", "--distribution=arbitrary"]
+        return ["srun", "--overlap", "--export=ALL", "--kill-on-bad-exit=0", *layout, *options, slurm["python"]]
+
+    # Two steps, because MPI_Abort makes Slurm kill the whole step that holds the ranks' places in MPI.
+    launch["supervisors"] = srun(nodes, "--mpi=none", "--whole", "--cpu-bind=none")
+    launch["mpiexec"] = srun([node for node, count in zip(nodes, counts) for _ in range(count)], *slurm["srun"])
+    launch.update({"address": places[0]["address"], "nodes": nodes})
+    leader.lead(folder, launch, Commands(launch))
+
+
+def counts_of(text: str) -> list[int]:
+    """A number for each node, from Slurm's short form: `4(x2),1` is 4, 4 and 1."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, times in runs for _ in range(int(times or 1))]

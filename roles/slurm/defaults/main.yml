@@ -1,0 +1,4 @@
+---
+slurm_enabled: false
+slurm_partition: main
+slurm_settings: {}

@@ -1,0 +1,3 @@
+---
+dependencies:
+  - {role: mpi, tags: always}
