@@ -24,7 +24,7 @@ from .records import Job, Launch
 
 TOLD_TO_END, LAUNCHER_ENDED = "its host or pod was told to stop", "mpiexec ended it"
 PUSH_SECONDS = 15
-SPARE_SECONDS = 3
+SPARE_SECONDS, SLURM_SECONDS = 3, 1
 MOST_WATCHED = 16
 
 
@@ -160,7 +160,9 @@ class Supervisor:
                 has_said = True
 
     def _end_ranks(self) -> None:
-        if killed := processes.end_all(self.grace):
+        # Slurm signals every process itself, and may reach the leader's node first.
+        are_told = bool(self.ranks and "slurm" in self.launch and processes.descendants())
+        if killed := processes.end_all(self.grace, are_told and self.channel.terminated.wait(SLURM_SECONDS)):
             self.channel.say(
                 f"{len(killed)} of its processes did not end within {self.grace:g} s of SIGTERM; see --grace"
             )

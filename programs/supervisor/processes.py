@@ -62,9 +62,13 @@ def family_of(pid: int) -> list[int]:
     return found
 
 
-def end_all(grace: float) -> list[int]:
-    """Send SIGTERM to all descendants, and SIGKILL after `grace` seconds. Returns those that had to be killed."""
-    _signal_all(signal.SIGTERM)
+def end_all(grace: float, are_told: bool = False) -> list[int]:
+    """Send SIGTERM to all descendants, and SIGKILL after `grace` seconds. Returns those that had to be killed.
+
+    If they `are_told` already, they get no second SIGTERM, which could interrupt a save.
+    """
+    if not are_told:
+        _signal_all(signal.SIGTERM)
     _signal_all(signal.SIGCONT)
     deadline = time.monotonic() + grace
     while (left := descendants()) and time.monotonic() < deadline:

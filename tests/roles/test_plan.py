@@ -174,3 +174,49 @@ def test_teardown_waits_for_a_process_only_if_it_uses_what_would_go(use, survey,
     process = {"pid": 7, "name": "python", "mpi": False, "account": False, "share": False} | {use: True}
     problems = planned(survey | {"processes": [process]}, teardown=True)["problems"]
     assert [problem.partition(".")[0] for problem in problems] == ["b: is still running python (pid 7)"] * stops
+
+
+def planned_with_slurm(a=(), b=(), group=("a", "b"), **settings):
+    hostvars = {"a": {"mpi_survey": surveyed("a", **dict(a))}, "b": {"mpi_survey": surveyed("b", **dict(b))}}
+    return plan(list(group), hostvars, [], SETTINGS | {"slurm": True} | settings, ["all"], [*ROLES, "slurm"], True)
+
+
+RUNNING = {"owner": "us", "nodes": {"a": "", "b": ""}, "queue": {"7": ["b"], "8": []}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "says"),
+    [
+        pytest.param({}, "", id="new"),
+        pytest.param({"b": {"system": "ubuntu 22.04"}}, "", id="one release older"),
+        pytest.param({"b": {"system": "debian 13"}}, "24.11 cannot talk to the controller's 22.05", id="newer"),
+        pytest.param({"a": {"system": "debian 13"}}, "22.05 cannot talk", id="four releases older"),
+        pytest.param({"b": slurm(owner="site")}, "b: has a Slurm that", id="the site's on a node"),
+        pytest.param({"partition": "a b"}, "slurm_partition", id="a bad name"),
+        pytest.param({"a": slurm(**RUNNING), "group": ["a"]}, "still runs Slurm's job 7.", id="removing a busy node"),
+        pytest.param({"a": slurm(**RUNNING | {"queue": None}), "group": ["a"]}, "does not say", id="no controller"),
+        pytest.param({"a": slurm(**RUNNING), "teardown": True}, "job 7, 8 has not ended", id="teardown"),
+        pytest.param(
+            {"a": slurm(**RUNNING, controller="a"), "b": slurm(hostname="b"), "head": "b"},
+            "set mpi_head=a",
+            id="another head",
+        ),
+    ],
+)
+def test_slurms_problems(changes, says):
+    problems = "".join(planned_with_slurm(**changes)["problems"])
+    assert (says in problems, bool(problems)) == (True, bool(says))
+
+
+@pytest.mark.parametrize(
+    ("changes", "wanted"),
+    [
+        pytest.param({}, {"confines": True}, id="cgroups everywhere"),
+        pytest.param({"b": slurm(has_cgroups=False)}, {"confines": False}, id="a container"),
+        pytest.param({"a": slurm(**RUNNING)}, {"confines": False}, id="not changed under jobs"),
+        pytest.param({"a": slurm(owner="site")}, {}, id="the site's own"),
+        pytest.param({"slurm": False}, {}, id="off"),
+    ],
+)
+def test_how_slurm_is_set_up(changes, wanted):
+    assert planned_with_slurm(**changes)["slurm"] == wanted

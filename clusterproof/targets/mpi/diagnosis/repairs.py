@@ -63,7 +63,7 @@ def repair_for(finding: Finding, cluster: Cluster) -> Repair | None:
     if tags == "slurm":
         if not cluster.host_list.settings["slurm"]:
             return None
-        if cluster.head in hosts:  # the others take their key and their settings from it
+        if cluster.head in hosts or finding.cause == "slurm-node-overstated":  # then every host must change
             hosts = list(cluster.facts)
     if tags == "share":
         if cluster.host_list.settings["share_exists"]:

@@ -28,7 +28,7 @@ class Node:
 
     @property
     def takes_jobs(self) -> bool:
-        return not re.match(r"down|drain|fail|inval|unknown|future|.*\*", self.state)
+        return not re.match(r"down|drain|fail|inval|future|.*\*", self.state)
 
     @property
     def is_busy(self) -> bool:

@@ -1,0 +1,102 @@
+"""Slurm's rules. Slurm's and munge's words are from the lab."""
+
+from clusterproof.programs.supervisor.attempt import no_ending
+
+from clusterproof.jobs.client import JobState
+from clusterproof.targets.mpi.slurm import rules
+from clusterproof.targets.mpi.slurm.nodes import Node
+from tests.case import Case, one
+
+INVALID = "unmunge: Error: Invalid credential"
+NO_MUNGED = 'unmunge: Error: Failed to access "/run/munge/munge.socket.2": No such file or directory'
+SILENT = "slurm_load_partitions: Unable to contact slurm controller (connect failure)"
+ENDED = "slurmstepd-a: error: *** JOB 7 ON a CANCELLED AT 2026-12-30T09:27:41{} ***"
+DOWN, KEY, CLOCK, CONF = "slurm-daemon-down", "munge-key-differs", "clock-differs", "slurm-conf-differs"
+
+
+def facts(**changes):
+    return {
+        "conf": ["A=1"],
+        "has_slurmd": True,
+        "munge": "",
+        "cpus": 4,
+        "megabytes": 900,
+        "gpus": 0,
+        "jobs": [],
+    } | changes
+
+
+def node(state="idle", cpus=4, megabytes=800, gpus=0, reason="none"):
+    return Node("b", ("b",), state, cpus, 1, megabytes, gpus, reason, ["main"])
+
+
+def job(began=True, ending=None):
+    places = [{"host": "a"}] if began else []
+    return JobState("id", {"places": places}, "/share/id", "failed", ending=ending, slurm_id="7")
+
+
+def promised(name, given, found, **expected):
+    return Case(name, rules.nodes_have_what_is_promised, {"b": given}, {"b": found}, **expected)
+
+
+OVERSTATED = one("slurm-node-overstated", "b")
+CASES = [
+    Case("it is", rules.slurm_is_installed, "a", True),
+    Case("it is not", rules.slurm_is_installed, "a", False, expect=one(DOWN, "a"), says="--tags slurm"),
+    Case("it does", rules.controller_answers, "", "a", "a"),
+    Case("another host's", rules.controller_answers, SILENT, "a", "c", expect=one(DOWN, "c"), says="slurmctld"),
+    Case("no munged", rules.controller_answers, NO_MUNGED, "a", "c", expect=one(DOWN, "a"), says="restart munge"),
+    Case("a login node", rules.daemons_run, {"a": facts(has_slurmd=False), "b": facts()}, ["b", "unreached"]),
+    Case("slurmd", rules.daemons_run, {"b": facts(has_slurmd=False)}, ["b"], expect=one(DOWN, "b"), says="slurmd"),
+    Case("munged", rules.daemons_run, {"b": facts(munge=NO_MUNGED)}, ["b"], expect=one(DOWN, "b"), says="munge"),
+    Case("only the clock", rules.one_munge_key, {"a": "", "b": "unmunge: Error: Expired credential"}, "a"),
+    Case("a node's", rules.one_munge_key, {"a": "", "b": INVALID}, "a", expect=one(KEY, "b")),
+    Case("the head's", rules.one_munge_key, {"a": "", "b": INVALID, "c": INVALID}, "a", expect=one(KEY, "a")),
+    Case("only this machine is off", rules.one_clock, {"a": 900, "b": 901, "c": 899}),
+    Case("ahead", rules.one_clock, {"a": 0, "b": 600, "c": 1}, expect=one(CLOCK, "b"), says="599 s ahead"),
+    Case("the first of two", rules.one_clock, {"a": -600, "b": 1}, expect=one(CLOCK, "a"), says="behind"),
+    Case("a little", rules.one_clock, {"a": 0, "b": 20, "c": 0}, expect=[(CLOCK, "warn", ["b"])]),
+    Case("in no usual place", rules.one_conf, {"a": [], "b": []}, "a"),
+    Case("a tie", rules.one_conf, {"b": ["A=2"], "a": ["A=1"]}, "a", expect=one(CONF, "b"), says="only on b: A=2"),
+    Case("the head's", rules.one_conf, {"a": ["A=2"], "b": ["A=1"], "c": ["A=1"]}, "a", expect=one(CONF, "a")),
+    Case("missing", rules.one_conf, {"a": ["A=1"], "b": []}, "a", expect=one(CONF, "b"), says="is missing"),
+    promised("enough", node(), facts()),
+    promised("on purpose", node(cpus=64), facts(conf=["SlurmdParameters=config_overrides"])),
+    promised("GPUs that a cgroup hides", node(gpus=2), facts()),
+    promised("CPUs", node(cpus=64), facts(), expect=OVERSTATED, says="64 CPUs, and it has 4"),
+    promised("memory", node("inval", megabytes=999, reason="Low RealMemory"), facts(), expect=OVERSTATED, says="Low"),
+    promised("GPUs", node("unknown*", gpus=2), facts(gpus=1, has_slurmd=False), expect=OVERSTATED),
+    Case("at work, or asleep", rules.nodes_take_jobs, {"a": node("mixed"), "b": node("idle~"), "c": node("planned")}),
+    *(
+        Case(
+            state,
+            rules.nodes_take_jobs,
+            {"b": node(state, reason="a fan")},
+            expect=one("slurm-node-unavailable", "b"),
+            says="a fan",
+        )
+        for state in ("drained", "draining", "down*", "idle*")
+    ),
+    Case("one", rules.srun_forms_one_world, {"a": 2, "b": 2}, 2, "pmi2"),
+    Case("two", rules.srun_forms_one_world, {"a": 1}, 2, "pmi2", expect=one("launcher-library-mismatch", "a")),
+    Case("its own failure", rules.slurm_let_it_run, job(ending=no_ending()), "", ""),
+    Case(
+        "time",
+        rules.slurm_let_it_run,
+        job(ending=no_ending()),
+        "",
+        ENDED.format(" DUE TO TIME LIMIT"),
+        expect=one("time-limit-reached", "a"),
+    ),
+    Case(
+        "requeued",
+        rules.slurm_let_it_run,
+        job(),
+        "",
+        ENDED.format(" DUE TO JOB REQUEUE"),
+        expect=one("job-cancelled", "a"),
+    ),
+    Case("a node", rules.slurm_let_it_run, job(), "NODE_FAIL", "", expect=one("host-lost")),
+    Case("no folder", rules.slurm_let_it_run, job(began=False), "FAILED", "", expect=one("share-not-mounted")),
+    Case("no Python", rules.slurm_let_it_run, job(began=False), "FAILED", "python: not found", expect=one("unknown")),
+]

@@ -1,0 +1,292 @@
+"""A cluster with Slurm, PyTorch and two people, behind the roles' firewall. The last tests take it apart."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+
+from clusterproof.lab.layout import INVENTORY, STATE
+from tests.frameworks import pytorch
+from tests.jobs import runs
+from tests.support import ROOT, clusterproof, metrics, named, report_of, statuses, wait_until
+from tests.targets.mpi.lab.hosts import (
+    NODES,
+    changes,
+    inject_and_score,
+    inventory_with,
+    lab,
+    on,
+    playbook,
+    succeeds,
+    works_on,
+)
+
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(1800)]
+WORLD = "from mpi4py import MPI; print('sum', MPI.COMM_WORLD.allreduce(1))"
+TORCH = """
+import torch, torch.distributed as team
+team.init_process_group("gloo")
+team.all_reduce(one := torch.tensor(1))
+print(one)
+team.destroy_process_group()
+"""
+# Lives until a file appears, and then needs all its ranks.
+WAITS = """
+import os, sys, time
+from mpi4py import MPI
+print("up", flush=True)
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.1)
+print("sum", MPI.COMM_WORLD.allreduce(1))
+"""
+SAVES = """
+import signal, sys, time
+def save(*_):
+    print("saving", flush=True); time.sleep(2); print("saved", flush=True); sys.exit()
+signal.signal(signal.SIGTERM, save)
+print("up", flush=True); time.sleep(600)
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    variables = {"mpi_runtime_tensorflow": False, "mpi_runtime_compilers": False, "mpi_firewall_enabled": True}
+    variables |= {"mpi_runtime_torch": True, "mpi_runtime_wheelhouse": pytorch.wheelhouse()}
+    with lab("--slots", "2", slurm_enabled=True, mpi_users=json.dumps([{"name": "ann"}, {"name": "bob"}]), **variables):
+        yield playbook("-vv")
+
+
+@pytest.fixture(autouse=True)
+def empty_queue(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if works_on("node1", "test -e /etc/slurm/slurm.conf"):
+        on("node1", "rm -f /var/nfs/go; scancel --partition=main")
+        wait_until(lambda: not re.search(r"(?m)^(?!idle$).", on("node1", "sinfo -ho %T")), "idle nodes", 40)
+
+
+def as_user(name, script):
+    (STATE / "share/script.sh").write_text(f"cd /var/nfs/{name}\n{script}")
+    return on("node1", f"su -l {name} -c 'bash -e /var/nfs/script.sh' 2>&1")
+
+
+def detach(program, *flags):
+    report = clusterproof("run", "--lab", "--detach", "--json=-", *flags, "--", "python", "-c", program, "/var/nfs/go")
+    return metrics(json.loads(report.stdout), "run")
+
+
+def running(program, *flags):
+    job = detach(program, *flags)["id"]
+    user = [flag for flag in flags if flag.startswith("--user")]
+    wait_until(lambda: "up" in succeeds("jobs", "logs", "--lab", *user, job), "its ranks")
+    return job
+
+
+def finish(job, *flags):
+    on("node1", "touch /var/nfs/go")
+    return succeeds("jobs", "logs", "--lab", *flags, "--follow", job)
+
+
+def state_of(job, *flags):
+    return metrics(report_of("jobs", "status", "--lab", *flags, job), "run")["state"]
+
+
+@pytest.mark.core
+def test_it_is_proven_and_the_key_is_in_no_log(cluster):
+    report = report_of("validate", "--lab", "--quick")
+    assert (report["verdict"], statuses(report)["slurm.nodes"]) == ("pass", "pass")
+    assert on("node1", "squeue -h") == ""
+    assert on("node2", "base64 -w0 /etc/munge/munge.key")[:40] not in cluster + on("node2", "journalctl")
+
+
+def test_a_second_run_changes_nothing_and_check_mode_only_tells():
+    assert changes(playbook()) == changes(playbook("--check")) == 0
+    setting = json.dumps({"slurm_settings": {"KillWait": 77}})
+    assert "+KillWait=77" in playbook("--check", "--diff", "--tags=slurm", "-e", setting)
+    assert not works_on("node2", "grep KillWait /etc/slurm/slurm.conf")
+
+
+@pytest.mark.core
+def test_the_second_of_two_users_waits():
+    first = running(WAITS, "--user=ann")
+    second = detach(WORLD, "--user=bob")
+    assert (second["state"], second["reason"]) == ("queued", "Resources")
+    assert "queued (Resources)" in succeeds("jobs", "list", "--lab", "--user=bob")
+    assert finish(first, "--user=ann").count("sum 3") == finish(second["id"], "--user=bob").count("sum 3") == 3
+
+
+def test_two_small_jobs_share_a_node_on_cores_of_their_own():
+    program = "import os; print(os.sched_getaffinity(0))" + WAITS
+    jobs = [running(program, "--per=slot", "--workers=1", "--hosts=node2") for _ in range(2)]
+    logs = [succeeds("jobs", "logs", "--lab", job) for job in jobs]
+    assert len({re.search(r"\[node2:0\] \{\d+\}", log)[0] for log in logs}) == 2
+
+
+def test_mpi4py_and_pytorch_run_by_sbatch():
+    (STATE / "share/ann/train.py").write_text(TORCH)
+    script = re.search(r"```bash\n(#!/bin/bash\n#SBATCH.*?)```", (ROOT / "docs/slurm.md").read_text(), re.DOTALL)[1]
+    (STATE / "share/ann/job.sh").write_text(f'{script}srun python -c "{WORLD}"\n')
+    output = as_user("ann", "sbatch --wait --output=out job.sh || true; cat out")
+    assert (output.count("sum 3"), output.count("tensor(3)")) == (3, 3), output
+
+
+def test_mpi4py_and_pytorch_run_by_run(tmp_path):
+    report, lines = runs.run(["--lab", "--per=slot"], tmp_path, "python", "-c", WORLD)
+    assert (report["verdict"], [text for _, _, text in lines]) == ("pass", ["sum 6"] * 6)
+    assert "slurm_id" in metrics(report, "run")
+    shutil.copy(ROOT / "examples/train_torch.py", tmp_path)
+    assert succeeds("run", "--lab", "--", "python", "train_torch.py").count("of 3 starts") == 3
+
+
+def test_arguments_files_and_variables_arrive(tmp_path):
+    assert runs.assert_arguments_files_and_variables_arrive(["--lab"], tmp_path, 3) == NODES
+
+
+def test_deaths_are_the_jobs_own(tmp_path):
+    runs.assert_deaths_are_the_jobs_own(["--lab"], tmp_path)
+
+
+def test_a_restart_keeps_the_allocation(tmp_path):
+    program = f"import os; assert os.environ['CLUSTERPROOF_RESTARTS'] == '1'; {WORLD}"
+    report, lines = runs.run(["--lab", "--restarts=1"], tmp_path, "python", "-c", program)
+    assert (report["verdict"], metrics(report, "run")["restarts"], lines[-1][2]) == ("pass", 1, "sum 3")
+
+
+def test_jobs_outlive_a_restart_of_the_controller(tmp_path):
+    first, second = running(WAITS), detach(WORLD)["id"]
+    on("node1", "systemctl stop slurmctld")
+    assert (state_of(first), state_of(second)) == ("running", "queued")
+    assert named(runs.run(["--lab"], tmp_path, "true")[0]) == [("slurm-daemon-down", ["node1"])]
+    on("node1", "systemctl start slurmctld")
+    assert finish(first).count("sum 3") == finish(second).count("sum 3") == 3
+
+
+@pytest.mark.parametrize("how", ["jobs cancel", "scancel"])
+def test_a_cancelled_job_saves_once_and_a_waiting_one_never_starts(how):
+    first, second = running(SAVES), detach(WORLD)["id"]
+    for job in (second, first):
+        if how == "scancel":
+            on("node1", f"scancel {metrics(report_of('jobs', 'status', '--lab', job), 'run')['slurm_id']}")
+        else:
+            succeeds("jobs", "cancel", "--lab", job)
+    log = finish(first)
+    assert (log.count("saving"), log.count("saved"), finish(second)) == (3, 3, "")
+    assert state_of(first) == state_of(second) == "cancelled"
+
+
+def test_a_job_that_slurm_requeues_goes_on():
+    job = running(WAITS, "--restarts=1")
+    on("node1", "scontrol requeue $(squeue -ho %A)")
+    wait_until(lambda: state_of(job) == "queued")
+    on("node1", "scontrol update $(squeue -ho JobId=%A) StartTime=now")
+    assert finish(job).count("sum 3") == 3
+
+
+def test_slurms_time_limit_is_named():
+    job = running(SAVES)
+    on("node1", "scontrol update $(squeue -ho JobId=%A) EndTime=now+2")
+    finish(job)
+    assert named(report_of("jobs", "status", "--lab", job), "fail") == [("time-limit-reached", NODES)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--partition=gpu"], "no partition 'gpu'"),
+        (["--per=slot", "--workers=500"], "ask for less"),
+        (["--slurm-option=--mem=900T"], "Slurm did not take the job"),
+    ],
+)
+def test_a_refused_job_leaves_nothing(flags, says):
+    before = on("node1", "ls /var/nfs/*/*/job.json || true")
+    result = clusterproof("run", "--lab", *flags, "--", "true")
+    assert (result.returncode, says in result.stderr) == (2, True)
+    assert on("node1", "ls /var/nfs/*/*/job.json || true") == before
+
+
+def test_validation_leaves_busy_nodes_alone():
+    job = running(WAITS, "--hosts=node1")
+    report = report_of("validate", "--lab", "--quick")
+    assert (report["verdict"], metrics(report, "mpi.world")["placement"]) == ("pass", {"node2": 2, "node3": 2})
+    assert {"what": "1 node", "why": "busy with Slurm's jobs", "hosts": ["node1"]} in report["not_checked"]
+    running(WAITS, "--hosts=node2,node3")
+    assert report_of("validate", "--lab", "--quick")["verdict"] == "inconclusive"
+    assert finish(job).count("sum 1") == 1
+
+
+@pytest.mark.parametrize(
+    "start", ["salloc -w node[2-3] -n2 {}", "sbatch --wait -w node[2-3] -n2 --output=out --wrap='{}'"]
+)
+def test_inside_an_allocation_it_proves_those_nodes_without_ssh(start):
+    # The hosts have no route to an index, so they get this machine's packages.
+    site = STATE / "share/ann/site"
+    if not site.exists():
+        heavy = "tensorflow* keras* pulumi* pyspark* nvidia* azure* mypy* mpi* numpy* ansible_coll* *.pth grpc* clang"
+        own = next(path for path in sys.path if path.endswith("site-packages"))
+        shutil.copytree(own, site, ignore=shutil.ignore_patterns(*heavy.split()))
+    for package in ("clusterproof", "programs"):
+        shutil.copytree(ROOT / package, site / package, dirs_exist_ok=True)
+    command = "env PYTHONPATH=/var/nfs/ann/site python -m clusterproof validate --quick --json report.json"
+    try:
+        print(as_user("ann", f"chmod 0 ~/.ssh; rm -f report.json out; {start.format(command)} || cat out"))
+    finally:
+        on("node1", "chmod 700 ~ann/.ssh")
+    report = json.loads((STATE / "share/ann/report.json").read_text())
+    assert (report["verdict"], metrics(report, "mpi.world")["placement"]) == ("pass", {"node2": 1, "node3": 1})
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(
+    ("cause", "form", "host", "repair"),
+    [
+        ("slurm-daemon-down", "slurmd", "node2", True),
+        ("slurm-daemon-down", "munge", "node2", False),
+        ("slurm-daemon-down", "slurmctld", "node1", True),
+        ("slurm-node-unavailable", "drained", "node2", False),
+        ("slurm-node-unavailable", "down", "node2", False),
+        ("munge-key-differs", "new-key", "node2", True),
+        ("slurm-conf-differs", "edited", "node2", True),
+        ("slurm-node-overstated", "memory", "node2", True),
+    ],
+)
+def test_fault(scorecard, cause, form, host, repair):
+    inject_and_score(scorecard, cause, form, [host], "--only=slurm.nodes", repair=repair)
+
+
+@pytest.mark.faults
+def test_worlds_of_one_are_noticed():
+    playbook("--tags=slurm", "-e", json.dumps({"slurm_settings": {"MpiDefault": "none"}}))
+    report = report_of("validate", "--lab", "--only=slurm.nodes")
+    assert succeeds("run", "--lab", "--", "python", "-c", WORLD).count("sum 3") == 3
+    playbook("--tags=slurm")
+    assert named(report) == [("launcher-library-mismatch", NODES)]
+
+
+def test_a_host_leaves_and_joins_while_a_job_runs(tmp_path):
+    lines = [line for line in INVENTORY.read_text().splitlines() if line.startswith("node")]
+    without = inventory_with(tmp_path, lines[:2])
+    job, last = running(WAITS, "--hosts=node1,node2"), running(WAITS, "--hosts=node3")
+    assert "node3 would be removed, and still runs" in playbook(inventory=without, code=2)
+    assert "has not ended" in playbook("--limit=node3", name="playbooks/teardown.yml", code=2)
+    succeeds("jobs", "cancel", "--lab", last)
+    playbook("--tags=slurm", inventory=without)
+    assert on("node1", "sinfo -ho %N") == "node[1-2]\n"
+    playbook("--tags=slurm", "--limit=node3")
+    assert "[node3:0] sum 1" in succeeds("run", "--lab", "--hosts=node3", "--", "python", "-c", WORLD)
+    assert finish(job).count("sum 2") == 2
+
+
+def test_the_sites_own_slurm_is_left_alone():
+    on("node1", "mv /etc/clusterproof/slurm /run/ours")
+    try:
+        output = playbook("--tags=slurm", "-e", "slurm_partition=other")
+    finally:
+        on("node1", "mv /run/ours /etc/clusterproof/slurm")
+    assert ("did not install" in output, changes(output)) == (True, 0)
+
+
+def test_teardown_removes_it():
+    playbook(name="playbooks/teardown.yml")
+    look = "ls -d /etc/slurm /etc/munge /var/lib/slurm /usr/bin/sbatch 2>/dev/null; pgrep -l 'slurm|munge'; true"
+    assert [on(node, look) for node in NODES] == [""] * 3
