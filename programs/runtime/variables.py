@@ -5,9 +5,12 @@ from __future__ import annotations
 import json
 import socket
 from contextlib import suppress
+from glob import glob
 from typing import Mapping, Sequence
 
 from . import tcp
+
+_ACCELERATORS = ("/dev/nvidia*", "/dev/kfd", "/dev/dxg", "/dev/accel*", "/dev/dri/render*")
 
 
 def launcher_variables(
@@ -22,6 +25,8 @@ def launcher_variables(
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **_gloo_interface(workers[rank])}
     if local_size > 1:  # or each rank would start a thread for every core
         defaults["OMP_NUM_THREADS"] = "1"
+    if not any(map(glob, _ACCELERATORS)):  # or Accelerate silently makes each rank a team of one
+        defaults["ACCELERATE_USE_CPU"] = "true"
     variables = {
         "RANK": rank,
         "WORLD_SIZE": len(workers),

@@ -73,18 +73,24 @@ def start_supervisor_of(contact: dict[str, Any], place: int) -> subprocess.Popen
         return start_supervisor({**contact, "name": str(place), "ranks": contact["slots"][place]}, listener.fileno())
 
 
+def own_place(contact: dict[str, Any]) -> tuple[int, int, bool]:
+    """This process's rank, the number of its host, and whether it is the first there."""
+    rank = mpi_rank()
+    place = [index for index, count in enumerate(contact["slots"]) for _ in range(count)][rank]
+    return rank, place, rank == sum(contact["slots"][:place])
+
+
 def supervise_node(contact: dict[str, Any]) -> NoReturn:
-    """As a task of Slurm's, outlive the supervisor: Slurm kills what a task leaves behind."""
+    """As a node's first task, start its supervisor and outlive it: Slurm kills what a task leaves behind."""
     signal.signal(signal.SIGTERM, lambda *_: None)
-    supervisor = start_supervisor_of(contact, contact["nodes"].index(os.environ["SLURMD_NODENAME"]))
-    sys.exit(supervisor.wait() not in (0, AGAIN))
+    _, place, is_first = own_place(contact)
+    sys.exit(is_first and start_supervisor_of(contact, place).wait() not in (0, AGAIN))
 
 
 def hand_over_rank(contact: dict[str, Any]) -> NoReturn:
     """Give the supervisor this rank's variables, CPUs and connection to the launcher, and exit as the rank does."""
-    rank = mpi_rank()
-    place = [index for index, count in enumerate(contact["slots"]) for _ in range(count)][rank]
-    if rank == sum(contact["slots"][:place]) and not contact["nodes"]:
+    rank, place, is_first = own_place(contact)
+    if is_first and not contact["in_two_steps"]:
         start_supervisor_of(contact, place)
     supervisor = socket.socket(socket.AF_UNIX)
     while supervisor.connect_ex(meeting_point(contact, place)):

@@ -44,7 +44,7 @@ class Commands(Launcher):
         program = source("supervisor/bootstrap.py")
         if "mpiexec" in self._launch:
             contact = {**contact, "slots": [place["ranks"] for place in places], "launch": secrets.token_hex(8)}
-            contact["nodes"] = self._launch.get("nodes")
+            contact["in_two_steps"] = "supervisors" in self._launch
             variables = {"CLUSTERPROOF_CONTACT": json.dumps(contact), "CLUSTERPROOF_BOOTSTRAP": program.hex()}
             run = "import os; exec(bytes.fromhex(os.environ['CLUSTERPROOF_BOOTSTRAP']))"
             if "supervisors" in self._launch:

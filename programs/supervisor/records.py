@@ -83,8 +83,7 @@ class Launch(TypedDict, total=False):
     ports: list[int] | None  # for the leader
     mpiexec: list[str]  # starts Python once for each rank
     slurm: SlurmLaunch
-    nodes: list[str]  # under Slurm, the node of each place
-    supervisors: list[str]  # under Slurm, starts Python once on each node
+    supervisors: list[str]  # under Slurm, the same for the supervisors' own step
     ssh: list[list[str]]  # without MPI: for each place, a command that runs Python on its standard input
     launcher_environment: dict[str, str]
     leader_is_replaced: bool  # whether the platform starts another if it fails

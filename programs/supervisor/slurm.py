@@ -33,14 +33,13 @@ def main(arguments: list[str]) -> None:
     folder.job.update({"places": places, "leader": places[0]["host"]})
     files.save(folder.path / JOB, folder.job)
 
-    def srun(nodes: list[str], *options: str) -> list[str]:
-        layout = [f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}", "--distribution=arbitrary"]
-        return ["srun", "--overlap", "--export=ALL", "--kill-on-bad-exit=0", *layout, *options, slurm["python"]]
-
+    tasks = [node for node, count in zip(nodes, counts) for _ in range(count)]
+    srun = ["srun", "--overlap", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", *slurm["srun"]]
+    srun += [f"--ntasks={len(tasks)}", f"--nodelist={','.join(tasks)}", "--distribution=arbitrary"]
     # Two steps, because MPI_Abort makes Slurm kill the whole step that holds the ranks' places in MPI.
-    launch["supervisors"] = srun(nodes, "--mpi=none", "--whole", "--cpu-bind=none")
-    launch["mpiexec"] = srun([node for node, count in zip(nodes, counts) for _ in range(count)], *slurm["srun"])
-    launch.update({"address": places[0]["address"], "nodes": nodes})
+    # Both have a task for each rank, since a step gets its GPUs by the task.
+    launch["supervisors"] = [*srun, "--mpi=none", "--cpu-bind=none", slurm["python"]]
+    launch.update({"mpiexec": [*srun, slurm["python"]], "address": places[0]["address"]})
     leader.lead(folder, launch, Commands(launch))
 
 

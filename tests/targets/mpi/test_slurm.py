@@ -1,4 +1,4 @@
-"""What Slurm is asked for, and how its lists are read. No lab has a GPU, so those requests are tested only here."""
+"""What Slurm is asked for, and how its lists are read."""
 
 from types import SimpleNamespace
 

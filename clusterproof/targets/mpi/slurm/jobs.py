@@ -146,7 +146,11 @@ class SlurmJobs(SshJobs):
         share = min(max(node.cpus // node.threads // (node.gpus if uses_gpus else node.cpus), 1) for node in used)
         cpus = f"--cpus-per-task={share * max(node.threads for node in used)}"
         options += [cpus, *(["--gpus-per-task=1"] if uses_gpus else [])]
-        return [*options, *([] if request.workers else [f"--nodes={len(used)}"])], [cpus], uses_gpus
+        return (
+            [*options, *([] if request.workers else [f"--nodes={len(used)}"])],
+            [cpus, *["--gpu-bind=none"] * uses_gpus],
+            uses_gpus,
+        )
 
     def _find(self, pattern: str) -> list[Found]:
         return [self._with_slurms_view(found) if "slurm" in found else found for found in super()._find(pattern)]

@@ -263,6 +263,24 @@ def test_worlds_of_one_are_noticed():
     assert named(report) == [("launcher-library-mismatch", NODES)]
 
 
+def test_each_job_gets_its_own_gpus():
+    """Slurm looks only for device files, so any will do."""
+    on("node2", "mknod /dev/nvidia0 c 1 3; mknod /dev/nvidia1 c 1 5")
+    try:
+        playbook("--tags=slurm")
+        program = "import os; print('GPU', os.environ['CUDA_VISIBLE_DEVICES'])" + WAITS
+        jobs = [running(program, "--workers=1") for _ in range(2)]
+        third = detach(program)
+        assert third["state"] == "queued"
+        seen = [sorted(re.findall(r"node2:\d\] GPU (.*)", finish(job))) for job in [*jobs, third["id"]]]
+        assert seen == [["0"], ["1"], ["0", "1"]]
+    finally:
+        on("node2", "rm /dev/nvidia?")
+    on("node2", "systemctl restart slurmd")
+    assert named(report_of("validate", "--lab", "--only=slurm.nodes")) == [("slurm-node-overstated", ["node2"])]
+    playbook("--tags=slurm")
+
+
 def test_a_host_leaves_and_joins_while_a_job_runs(tmp_path):
     lines = [line for line in INVENTORY.read_text().splitlines() if line.startswith("node")]
     without = inventory_with(tmp_path, lines[:2])
