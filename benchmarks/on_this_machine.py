@@ -44,7 +44,7 @@ def training() -> Iterator[Row]:
             return speed("".join(pool.map(lambda rank: output(*program, env=team | {"CLUSTERPROOF_RANK": rank}), "01")))
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "programs.pyz").write_bytes(bundle("training"))
+        Path(folder, "programs.pyz").write_bytes(bundle(["training"]))
         program = (sys.executable, f"{folder}/programs.pyz", "training")
         over_mpi = ("env", "CLUSTERPROOF_TEAM=mpi", BIN / "mpiexec", "-n", "2", *program)
         yield Row(

@@ -28,7 +28,7 @@ def earlier_shards(destination: Store, splits: list[Split], overwrite: bool) -> 
     return shards
 
 
-def write_shards(split: Split, shards: int, folder: Path, advance: Callable[[int], None]) -> list[str]:
+def write_shards(split: Split, shards: int, folder: Path, advance: Callable[[], None]) -> list[str]:
     """Write the examples round-robin, so that each shard has every class even if the source is sorted."""
     count = min(shards, split.count)
     names = [f"{split.name}/{split.name}-{index:05d}-of-{count:05d}.tfrecord" for index in range(count)]
@@ -39,12 +39,12 @@ def write_shards(split: Split, shards: int, folder: Path, advance: Callable[[int
         for index, (image, label) in enumerate(split.examples):
             example = tfexample.encode({"image": image, "label": label, "height": height, "width": width})
             files[index % count].write(tfrecord.frame(example))
-            advance(1)
+            advance()
     return names
 
 
 def publish(
-    folder: Path, names: list[str], destination: Store, earlier: list[str], advance: Callable[[int], None]
+    folder: Path, names: list[str], destination: Store, earlier: list[str], advance: Callable[[], None]
 ) -> None:
     """Copy the shards to the destination. Each split's _SUCCESS marker is removed first and written last."""
     markers = sorted({f"{name.partition('/')[0]}/{DONE}" for name in names})
@@ -53,7 +53,7 @@ def publish(
             destination.remove(marker)
     for name in names:
         destination.put(folder / name, name)
-        advance(1)
+        advance()
     for name in set(earlier) - set(names):
         destination.remove(name)
     (folder / DONE).touch()

@@ -50,6 +50,10 @@ class JobSpec:
     longest: float = 600
 
     @property
+    def words(self) -> tuple[str, ...]:
+        return self.program, *self.arguments
+
+    @property
     def name(self) -> str:
         return self.what or self.program
 
@@ -108,7 +112,7 @@ class Runner(Protocol):
 
 def ending_of(ranks: Sequence[Rank], records: list[Record], *, hung: bool) -> Ending:
     """Classify how a job ended. It is done only if every rank reported finishing; exit code 0 is not enough."""
-    if ranks and len(FINISHED.of(records)) >= len(ranks):
+    if ranks and sum("part" not in one for one in FINISHED.of(records)) >= len(ranks):
         return "done"
     return "hung" if hung and not RAISED.of(records) else "failed"
 

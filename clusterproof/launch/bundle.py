@@ -2,15 +2,15 @@
 
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 
 from clusterproof.common.layout import ROOT
 
 
-def bundle(program: str = "", files: Mapping[str, bytes] | None = None) -> bytes:
-    """The zip for one job. Only training gets the digits, which are most of its size."""
-    return _bundle(program == "training", tuple((files or {}).items()))
+def bundle(words: Collection[str] = (), files: Mapping[str, bytes] | None = None) -> bytes:
+    """The zip for the job with these words. Only training gets the digits, which are most of its size."""
+    return _bundle("training" in words, tuple((files or {}).items()))
 
 
 def in_bundle(name: str) -> str:

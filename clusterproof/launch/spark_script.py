@@ -40,7 +40,7 @@ with tempfile.TemporaryDirectory(prefix="clusterproof-") as folder:
 
 def job_script(arguments: list[str] | None = None) -> str:
     """Generate the script. If `arguments` are given, it uses them instead of its command line."""
-    encoded = base64.encodebytes(bundle("training")).decode().strip()
+    encoded = base64.encodebytes(bundle(["training"])).decode().strip()
     given = repr(arguments) if arguments else "sys.argv[1:]"
     return _SCRIPT.format(encoded=encoded, module="spark", function="drive", arguments=f"{given}, BUNDLE")
 

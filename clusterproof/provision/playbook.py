@@ -20,6 +20,7 @@ from clusterproof.targets.mpi.diagnosis.refusals import logs_in_unattended
 from clusterproof.validation.engine import Check, Outcome, Target
 
 DEADLINE = 4 * 3600
+_BOOKKEEPING = "Remember the members"  # its diff is all their keys
 REFUSAL = "Nothing was changed."
 
 
@@ -70,13 +71,13 @@ def play(inventory: Path, terminal: Terminal, extra: Sequence[str] = (), playboo
             close_task()
             task = data["name"].rpartition(" : ")[2].removeprefix("Would ")
             task = task[:1].upper() + task[1:]
-            status.update(terminal.plain(task))
+            show(task)
         elif kind == "runner_on_ok":
             run.reached.add(host)
             if result.get("changed"):
                 run.changes[task].append(host)
                 changed.add(host)
-                for name, lines in _diffs(result) if "--diff" in extra else []:
+                for name, lines in _diffs(result) if "--diff" in extra and task != _BOOKKEEPING else []:
                     diffs[lines].append((host, name))
         elif kind == "runner_on_failed" and not data.get("ignore_errors"):
             run.failures[host] = f"{task}: {_reason(result)}"
@@ -85,7 +86,7 @@ def play(inventory: Path, terminal: Terminal, extra: Sequence[str] = (), playboo
         elif kind in ("error", "verbose") and event.get("stdout", "").strip():
             error_output.append(event["stdout"].strip())
 
-    with readable_by_ansible(inventory) as readable, terminal.console.status("Starting Ansible") as status:
+    with readable_by_ansible(inventory) as readable, terminal.running("Starting Ansible") as show:
         path = ROOT / "playbooks" / playbook
         ending, code = ansible.run(follow, DEADLINE, path, "-i", readable, *extra)
         close_task()

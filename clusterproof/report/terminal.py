@@ -1,18 +1,26 @@
 """The live view of a run, and its findings."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
 from rich.text import Text
 
+from clusterproof.common.threads import in_background
 from clusterproof.report.model import CheckResult, Finding, Report
 from clusterproof.report.text import caveat, counted, gap_lines, headline, listing, printable, rows, safe
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim", "error": "magenta"}
 _VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold magenta"}
+FIRST_NOTE_SECONDS, NEXT_NOTE_SECONDS = 10, 20
 _INDENT = " " * 12
 
 
@@ -41,9 +49,34 @@ class Terminal:
         self.console.print(self.plain(text, style))
 
     @contextmanager
-    def running(self, title: str) -> Iterator[None]:
-        with self.console.status(self.plain(title)) if title else nullcontext():
-            yield
+    def running(self, title: str) -> Iterator[Callable[[str], None]]:
+        """Show what is under way: by a spinner, or without a terminal by lines on standard error if it takes long.
+
+        Yields a function that changes the title.
+        """
+        titles, ended, began = deque([title], 1), threading.Event(), time.monotonic()
+        if self.console.is_terminal:
+            spinner = Spinner("dots", style="status.spinner")
+
+            def drawn() -> Spinner:
+                spinner.update(text=self.plain(titles[0]))
+                return spinner
+
+            with Live(get_renderable=drawn, console=self.console, transient=True, refresh_per_second=10):
+                yield titles.append
+            return
+
+        def report() -> None:
+            seconds = FIRST_NOTE_SECONDS
+            while not (ended.wait(seconds) or self.console.quiet):
+                print(safe(f"{titles[0]} ({time.monotonic() - began:.0f} s so far)"), file=sys.stderr, flush=True)
+                seconds = NEXT_NOTE_SECONDS
+
+        in_background(report)
+        try:
+            yield titles.append
+        finally:
+            ended.set()
 
     def finished(self, result: CheckResult) -> None:
         status = (f"{result.status.upper():<6}", _STYLES[result.status])
@@ -88,8 +121,9 @@ class FailuresOnly(Terminal):
 class ProblemsOnly(FailuresOnly):
     """Prints nothing for a clean pass, so that cron sends no mail."""
 
-    def running(self, title: str) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()
+    @contextmanager
+    def running(self, title: str) -> Iterator[Callable[[str], None]]:
+        yield lambda _: None
 
     def report(self, report: Report) -> None:
         if report.findings or not report.proven:

@@ -97,6 +97,7 @@ class Target(ABC):
     def __init__(self) -> None:
         self.findings: list[Finding] = []  # so far; lets a later check avoid repeating them
         self.measured = Measurements()
+        self.chosen: Collection[str] = ()  # the ids of the checks that this run includes
         self.cancel = threading.Event()  # set while the running check must stop
 
     @property
@@ -118,7 +119,7 @@ class Target(ABC):
 
 
 class Progress(Protocol):
-    def running(self, title: str) -> AbstractContextManager[None]: ...
+    def running(self, title: str) -> AbstractContextManager[object]: ...
 
     def finished(self, result: CheckResult) -> None: ...
 
@@ -161,7 +162,9 @@ def prove(
     try:
         checks = checks or target.checks
         only = [full_id(name, checks) for name in only]
-        chosen = with_prerequisites(checks, only or [check.id for check in checks if not quick or check.quick])
+        chosen = target.chosen = with_prerequisites(
+            checks, only or [check.id for check in checks if not quick or check.quick]
+        )
         left_out = []
         for check in checks:
             if check.id in chosen:

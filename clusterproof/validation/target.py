@@ -1,14 +1,16 @@
 """What the checks of one validation share, on any target: the options, the runner, and what is still unproven."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
 
 from clusterproof.common.compare import grouped
 from clusterproof.common.errors import CouldNotCheck
 from clusterproof.common.options import Options
 from clusterproof.diagnose.endings import findings_of
-from clusterproof.launch import JobResult, JobSpec, Runner
+from clusterproof.launch import TEAM, JobResult, JobSpec, Runner
+from clusterproof.launch.placement import place
+from clusterproof.launch.together import combined, parts
 from clusterproof.programs.frameworks import TITLES
 from clusterproof.report.model import Finding, Gap
 from clusterproof.report.text import counted, listing
@@ -30,6 +32,7 @@ class Validation(Target, Generic[R]):
         self.runner, self.options = runner, options
         self.training_was_asked_for = bool(options.data or options.checkpoint_dir or options.workers or options.image)
         self.data_may_be_empty = False  # true for a new stack's own volume
+        self.run_early: dict[tuple[str, ...], JobResult] = {}  # by their jobs' words, until a check asks for them
         self._gaps: list[Gap] = []
         self._pending_findings: list[Finding] = []
 
@@ -40,7 +43,16 @@ class Validation(Target, Generic[R]):
 
     def run(self, job: JobSpec) -> JobResult:
         """Run a job. If it does not finish, raise Failed with the findings, so that no check can overlook them."""
-        return self.accept(job, self.runner.run(job, self.cancel))
+        is_run = job.words in self.run_early
+        return self.accept(job, self.run_early.pop(job.words) if is_run else self.runner.run(job, self.cancel))
+
+    def run_together(self, jobs: Sequence[JobSpec]) -> None:
+        """Run the first job now, in one launch with those that have the same ranks. `run` then gives each result."""
+        workers = self.runner.workers()
+        shapes = [place(workers, job.per, job.size, at_least=TEAM) for job in jobs]
+        if len(jobs := [job for job, shape in zip(jobs, shapes, strict=True) if shape == shapes[0]]) > 1:
+            results = parts(self.runner.run(combined(jobs), self.cancel), len(jobs))
+            self.run_early |= {job.words: result for job, result in zip(jobs, results, strict=False)}
 
     def accept(self, job: JobSpec, result: JobResult) -> JobResult:
         """Judge a job's result as `run` does. For a preflight check that runs the job and inspects it first."""
@@ -140,7 +152,7 @@ class Validation(Target, Generic[R]):
         elif results.computed and (idle := self._idle_gpus()):
             gaps.append(Gap(what=counted(idle.total(), "GPU"), why="nothing computed there", hosts=sorted(idle)))
         elif self.options.gpus == 0 and self.gpu_hosts():
-            gaps.append(Gap(what="GPUs", why="left out by --gpus 0", hosts=self.gpu_hosts()))
+            gaps.append(Gap(what="GPUs", why="only the CPUs are to be proven", hosts=self.gpu_hosts()))
         if self.options.soak and not results.computed:
             gaps.append(Gap(what="--soak", why="no GPU was loaded", required=True))
         return [*gaps, *self._framework_gaps()]

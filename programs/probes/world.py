@@ -11,7 +11,7 @@ from pathlib import Path
 from ..runtime import team
 from ..runtime.records import PROGRESS, Kind, Record
 
-ONCE_A_HOST = "--import-once-a-host"
+ONCE_A_HOST = "--import-once-a-host"  # NumPy too; the packages always are
 
 
 class Member(Record):
@@ -23,12 +23,12 @@ MEMBER: Kind[Member] = Kind("rank")
 
 
 def main(arguments: list[str]) -> None:
-    if ONCE_A_HOST not in arguments or _is_first_on_host():
-        modules = ["numpy"] if find_spec("numpy") else []
-        modules += [module for package in arguments if package != ONCE_A_HOST for module in modules_of(package)]
-        for module in modules:
-            PROGRESS.emit({"stage": f"importing {module}"})
-            importlib.import_module(module)
+    is_first = _is_first_on_host()
+    modules = ["numpy"] if (is_first or ONCE_A_HOST not in arguments) and find_spec("numpy") else []
+    modules += [module for one in arguments if is_first and one != ONCE_A_HOST for module in modules_of(one)]
+    for module in modules:
+        PROGRESS.emit({"stage": f"importing {module}"})
+        importlib.import_module(module)
     PROGRESS.emit({"stage": "starting MPI"})
     world = team.mpi().COMM_WORLD
     MEMBER.emit({"rank": world.rank, "size": world.size})

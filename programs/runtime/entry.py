@@ -15,7 +15,7 @@ def main() -> None:
     workspace.join_job()
     try:
         team.meet()
-        importlib.import_module(f"..{_module_of(name)}", __package__).main(arguments)
+        run(name, arguments)
     except Exception as error:
         import traceback  # imported late, to keep every rank's start fast
 
@@ -31,6 +31,10 @@ def main() -> None:
         if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
             mpi.COMM_WORLD.Abort(1)
         os._exit(1)
+
+
+def run(program: str, arguments: list[str]) -> None:
+    importlib.import_module(f"..{_module_of(program)}", __package__).main(arguments)
     FINISHED.emit({})
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, Iterable, Mapping, TypedDict, TypeVar, cast
 
 MARKER = "@clusterproof "
+PART = "CLUSTERPROOF_PART"
 
 
 class Record(TypedDict, total=False):
@@ -20,6 +21,7 @@ class Record(TypedDict, total=False):
     kind: str
     host: str
     pid: int
+    part: int  # the number of its program, if several run together
 
 
 R = TypeVar("R", bound=Record)
@@ -33,7 +35,8 @@ class Kind(Generic[R]):
 
     def emit(self, record: R) -> None:
         """Write to this process's file in CLUSTERPROOF_RECORDS if that is set, else to standard output."""
-        line = as_line({"kind": self.name, "host": host(), "pid": os.getpid(), **record})
+        part = {"part": int(os.environ[PART])} if PART in os.environ else {}
+        line = as_line({"kind": self.name, "host": host(), "pid": os.getpid(), **part, **record})
         folder = os.environ.get("CLUSTERPROOF_RECORDS")
         if folder:
             with Path(folder, f"{os.getpid()}.records").open("a") as file:

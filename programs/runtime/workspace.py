@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from .records import KILLED
 
@@ -46,7 +47,11 @@ def _supervise(job: Path) -> None:
     if not child:
         (job / f"{os.getpid()}.rank").touch()
         return
-    status = os.waitpid(child, 0)[1]
+    end_like(os.waitpid(child, 0)[1])
+
+
+def end_like(status: int) -> NoReturn:
+    """End as a child has, and record the signal if one killed it."""
     if os.WIFSIGNALED(status):
         number = os.WTERMSIG(status)
         KILLED.emit({"signal": number})

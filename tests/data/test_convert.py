@@ -71,7 +71,7 @@ def test_nothing_is_lost_to_a_bad_source_or_a_folder_in_use(tmp_path):
 def test_a_bad_source_is_named(tmp_path, images, labels, says):
     with pytest.raises(BadInput, match=says):
         for split in idx.splits(open_store(source(tmp_path, images, labels)), tmp_path / "scratch"):
-            write_shards(split, 2, tmp_path / "out", lambda _: None)
+            write_shards(split, 2, tmp_path / "out", lambda: None)
 
 
 def test_a_volume_through_the_files_api(tmp_path):

@@ -28,7 +28,7 @@ def python():
 
 
 def train(python, folder, *arguments):
-    (folder / "programs.pyz").write_bytes(bundle("training"))
+    (folder / "programs.pyz").write_bytes(bundle(["training"]))
     command = [python, folder / "programs.pyz", "training", *map(str, arguments)]
     return TRAINING.of(parse(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout))[0]
 

@@ -1,5 +1,5 @@
 import shlex
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -27,8 +27,7 @@ def convert(
 ) -> None:
     """Turn MNIST-format IDX files, or the bundled sample, into sharded TFRecords."""
     import tempfile
-
-    from rich.progress import Progress
+    from itertools import count
 
     from clusterproof.data import idx
     from clusterproof.data.convert import earlier_shards, publish, write_shards
@@ -37,22 +36,26 @@ def convert(
     from clusterproof.report.text import counted
 
     store = open_location(destination, databricks)
-    console = Terminal(stderr=True).console
     with (
         tempfile.TemporaryDirectory(prefix="clusterproof-") as scratch,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as bar,
+        Terminal(stderr=True).running(f"Reading {source}") as show,
     ):
+
+        def counting(what: str, total: int) -> Callable[[], None]:
+            numbers = count(1)
+            return lambda: show(f"{what} {next(numbers):,} of {total:,}")
+
         with storage_errors(source):
             sample = source == "sample"
             splits = [idx.sample()] if sample else idx.splits(open_location(source, databricks), Path(scratch, "idx"))
         with storage_errors(destination):
             earlier = earlier_shards(store, splits, overwrite)
         with storage_errors(scratch):
-            advance = partial(bar.advance, bar.add_task("Converting", total=sum(split.count for split in splits)))
+            advance = counting("Converting record", sum(split.count for split in splits))
             written = [write_shards(split, shards, Path(scratch, "shards"), advance) for split in splits]
         with storage_errors(destination):
             names = [name for files in written for name in files]
-            advance = partial(bar.advance, bar.add_task("Copying", total=len(names)))
+            advance = counting("Copying file", len(names))
             publish(Path(scratch, "shards"), names, store, earlier, advance)
     for split, files in zip(splits, written, strict=True):
         Terminal().say(f"{counted(split.count, 'record')} in {counted(len(files), 'file')}: {store.path(split.name)}")

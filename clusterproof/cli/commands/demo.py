@@ -23,6 +23,7 @@ def demo(
     from clusterproof.common.options import Options
     from clusterproof.lab import control, prerequisites
     from clusterproof.lab.layout import INVENTORY, Lab
+    from clusterproof.programs.probes.gpu import smi
     from clusterproof.provision.playbook import provision
     from clusterproof.selection import Selection
     from clusterproof.validation.engine import prove
@@ -30,7 +31,9 @@ def demo(
     obstacle = prerequisites.obstacle()
     if needs_local:  # for the Makefile, which installs TensorFlow here only when there will be no lab
         raise typer.Exit(0 if obstacle else 1)
-    output, options = Output(json, junit, html), Options(patience=patience, gpus=0)  # its TensorFlow uses no GPU
+    # Its TensorFlow uses no GPU, so any that this machine has are left out.
+    options = Options(patience=patience, gpus=0 if smi.on_the_bus() or smi.count() else None)
+    output = Output(json, junit, html)
     terminal = output.terminal
     if obstacle:
         terminal.say(

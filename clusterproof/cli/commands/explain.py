@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -20,7 +21,8 @@ def explain(
     from clusterproof.cli.output import Output
 
     output = Output(json, inputs=["/dev/stdin" if log == "-" else log])
-    report = explain_log(log)
+    with output.terminal.running("Reading the log") if log != "-" else nullcontext():
+        report = explain_log(log)
     for warning in report.warnings:
         output.terminal.say(f"warning: {warning}", "yellow")
     for result in report.checks:

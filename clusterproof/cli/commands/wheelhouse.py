@@ -24,9 +24,11 @@ def wheelhouse(
 ) -> None:
     """Download the hosts' Python packages, for hosts with no route out."""
     from clusterproof.provision.wheelhouse import build
+    from clusterproof.report.terminal import Terminal
 
     indexes = {"PIP_INDEX_URL": index_url, "PIP_EXTRA_INDEX_URL": extra_index_url}
     for version in python or ["3.10", "3.11", "3.12", "3.13"]:
         typer.echo(f"Downloading the wheels for Python {version}")
-        build(folder, version, tensorflow, gpu, package or [], arch, torch, indexes)
+        with Terminal().running("Downloading"):
+            build(folder, version, tensorflow, gpu, package or [], arch, torch, indexes)
     typer.echo(f"Now set this in the inventory: mpi_runtime_wheelhouse={folder.absolute()}")

@@ -39,11 +39,13 @@ class KubernetesTarget(JobTarget[KubeRunner]):
 
     @property
     def checks(self) -> Sequence[Check[Any]]:
-        health, *shared = shared_checks("kube", self.options, needs=PODS.id, with_a_framework=(FRAMEWORKS.id,))
+        health, links, *shared = shared_checks("kube", self.options, needs=PODS.id, with_a_framework=(FRAMEWORKS.id,))
         # Ranks find each other through cluster DNS, which is behind a Service.
-        shared = [replace(one, unless=(*one.unless, SERVICES.id)) if one.id in _IN_TEAMS else one for one in shared]
+        links, *shared = (
+            replace(one, unless=(*one.unless, SERVICES.id)) if one.id in _IN_TEAMS else one for one in (links, *shared)
+        )
         frameworks = replace(FRAMEWORKS, deadline=FRAMEWORKS.deadline + (self.options.soak or 0))
-        return [*(check.on(self.preflight) for check in PROBES), PODS, SERVICES, health, frameworks, *shared]
+        return [*(check.on(self.preflight) for check in PROBES), PODS, SERVICES, health, links, frameworks, *shared]
 
     def must_use_gpus(self) -> bool:
         return super().must_use_gpus() or bool(self.preflight.gpus)  # a pool at zero has no node yet

@@ -62,7 +62,7 @@ def _train(validation: Validation[Runner], framework: str) -> Outcome:
     if validation.scratch_checkpoints and validation.options.checkpoint_dir:
         before, result = _stop_and_resume(validation, framework)
     else:
-        before, result = [], validation.run(_job(validation, framework, validation.options.checkpoint_dir))
+        before, result = [], validation.run(job_for(validation, framework, validation.options.checkpoint_dir))
     proven, on_gpus = validation.measured[GpuResults].proven, bool(validation.usable_gpus(framework))
     outcome = judge(result.records, len(result.ranks), on_gpus, validation.measured[Dataset].suits_the_model)
     if before:
@@ -82,7 +82,7 @@ def _train(validation: Validation[Runner], framework: str) -> Outcome:
     return outcome
 
 
-def _job(validation: Validation[Runner], framework: str, folder: str | None, *more: str) -> JobSpec:
+def job_for(validation: Validation[Runner], framework: str, folder: str | None, *more: str) -> JobSpec:
     options = replace(validation.options, data=validation.training_data(), checkpoint_dir=folder)
     # Importing a framework, reading the user's data and compiling a new GPU's kernels each take longer than any step.
     gpus = validation.usable_gpus(framework)
@@ -107,11 +107,11 @@ def _stop_and_resume(validation: Validation[Runner], framework: str) -> tuple[li
     location, token = validation.options.checkpoint_dir or "", secrets.token_hex(4)
     folder = f"{location.rstrip('/')}/{scratch_name(token)}"
     try:
-        first = validation.run(_job(validation, framework, folder, f"--steps={FIRST_RUN_STEPS}"))
+        first = validation.run(job_for(validation, framework, folder, f"--steps={FIRST_RUN_STEPS}"))
         before = _by_rank(first.records)
         if findings := list(trained_together(before, len(first.ranks), finished=False)):
             raise Failed("the run before the checkpoint went wrong", findings)
-        return before, validation.run(_job(validation, framework, folder))
+        return before, validation.run(job_for(validation, framework, folder))
     finally:
         clearing = JobSpec("storage_probe", ["clear", f"--dir={location}", f"--token={token}"], paths=[location])
         if not validation.cancel.is_set():

@@ -26,7 +26,9 @@ from ...runtime.redaction import redact
 from ...runtime.workspace import identity
 
 KEPT_OUTPUT = 100_000
-_IN_EVERY_JOB = re.compile(r"programs/(runtime/(?!libmpi)\w+|probes/(?!agent|storage|tfrecord)[\w/]+|__init__)\.py")
+_IN_EVERY_JOB = re.compile(
+    r"programs/(runtime/(?!libmpi)\w+|probes/(?!agent|storage|tfrecord)[\w/]+|(frameworks/)?__init__)\.py"
+)
 _closing = threading.Event()
 _stopping = threading.Event()
 _starting = threading.Lock()

@@ -81,7 +81,7 @@ def test_founding_case_converts_reads_s3_trains_and_resumes_on_that_mount(lab, s
 
 
 def test_killed_at_20_points_of_a_save_training_resumes_and_ends_with_the_same_weights(lab, tmp_path):
-    (tmp_path / "programs.pyz").write_bytes(bundle("training"))
+    (tmp_path / "programs.pyz").write_bytes(bundle(["training"]))
     arguments = [HERE / "killed_saves.py", tmp_path / "programs.pyz", lab.mount / "founding/kills", 20]
     status, output = lab.sandbox.run(lab.python, *arguments, env={"TMPDIR": str(tmp_path)})
     assert status == 0, output

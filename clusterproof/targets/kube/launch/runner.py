@@ -170,9 +170,14 @@ class KubeRunner:
             return stop.is_set()
 
         def run() -> int | None:
-            program, programs = [job.program, *job.arguments], bundle(job.program, job.files)
             code, process.output = self.preflight.cluster.run_in(
-                member.pod, member.container, program, programs, job.longest, should_stop, variables
+                member.pod,
+                member.container,
+                job.words,
+                bundle(job.words, job.files),
+                job.longest,
+                should_stop,
+                variables,
             )
             return code
 

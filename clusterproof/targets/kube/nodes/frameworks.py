@@ -13,8 +13,11 @@ from clusterproof.stacks.config.workloads import DEFAULT_IMAGE
 from clusterproof.targets.kube.launch.runner import Frameworks, KubeRunner
 from clusterproof.targets.kube.objects import kubectl, name
 from clusterproof.targets.kube.pods.rules import merged
-from clusterproof.validation.checks.gpu.compute import compute, judge_results
+from clusterproof.validation.checks import training
+from clusterproof.validation.checks.gpu import compute
+from clusterproof.validation.checks.network import collectives
 from clusterproof.validation.engine import NotChecked, Outcome
+from clusterproof.validation.measured import Network
 from clusterproof.validation.target import Validation
 
 NOTEBOOK_FREE_BYTES = 1536 << 20
@@ -55,8 +58,9 @@ def check(validation: Validation[KubeRunner]) -> Outcome:
             "access": f"{kubectl(pod)} delete pod {name(pod)}; to prevent it, have {_CDI}"
         }
 
-    runs = compute(validation)
-    outcome = judge_results(validation, runs, place)
+    _start_each_framework_once(validation)
+    runs = compute.compute(validation)
+    outcome = compute.judge_results(validation, runs, place)
     records = [record for result in runs.results for record in result.records]
     versions = {one["framework"]: one["version"] for one in GPU_VISIBILITY.of(records)}
     devices = sorted({"GPU" if one["uuid"] else "CPU" for one in COMPUTED.of(records)})
@@ -75,3 +79,17 @@ def check(validation: Validation[KubeRunner]) -> Outcome:
         metrics=metrics,
         measured=(outcome.measured, runs),
     )
+
+
+def _start_each_framework_once(validation: Validation[KubeRunner]) -> None:
+    """Run the later checks' jobs too, unless they depend on what is still to be found of GPUs or storage."""
+    options, network = validation.options, validation.measured[Network]
+    has_failed = any(finding.severity == "fail" for finding in validation.findings)
+    if "kube.collectives" not in validation.chosen or has_failed or validation.must_use_gpus():
+        return
+    trains = "training" in validation.chosen and not (
+        options.data or options.checkpoint_dir or network.has_very_slow_link
+    )
+    for framework in validation.frameworks():
+        jobs = [compute.job_for(validation, framework), collectives.job_on_cpus(validation, framework)]
+        validation.run_together([*jobs, *([training.job_for(validation, framework, None)] if trains else [])])

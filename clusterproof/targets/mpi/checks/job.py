@@ -1,28 +1,22 @@
-"""Starts a job as the manual tells the user to: `ssh HEAD mpiexec -f SHARE/machinefile python ...`.
-
-Our other jobs log in through su and use their own paths and host file, so they can pass where this one fails.
-"""
+"""Starts a job by the user's own route, and says how that differs from ours if it fails."""
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from clusterproof.diagnose.endings import findings_of, points_at_hosts
-from clusterproof.hosts.machinefile import parse_machinefile
-from clusterproof.launch import JobSpec
-from clusterproof.programs.probes.agent.network import ssh_command
 from clusterproof.programs.probes.agent.origins import Line
-from clusterproof.programs.probes.world import MEMBER, ONCE_A_HOST
+from clusterproof.programs.probes.world import MEMBER
 from clusterproof.report.findings import rule
 from clusterproof.report.model import Finding
 from clusterproof.report.text import listing
 from clusterproof.targets.mpi.checks.world import a_cpu_for_each_rank, one_world, run_world
-from clusterproof.targets.mpi.cluster import Cluster
 from clusterproof.targets.mpi.diagnosis.origins import line_adding, where
 from clusterproof.targets.mpi.diagnosis.refusals import from_the_head
 from clusterproof.targets.mpi.diagnosis.traits import differences
-from clusterproof.targets.mpi.launch.runner import Launch, MpiRunner
+from clusterproof.targets.mpi.launch.first import FirstLaunch
+from clusterproof.targets.mpi.launch.route import LOGIN_SECONDS, find_route
+from clusterproof.targets.mpi.launch.runner import MpiRunner
 from clusterproof.targets.mpi.measured import Allocation
 from clusterproof.validation.engine import Check, NotChecked, Outcome, Skip
 from clusterproof.validation.target import Validation
@@ -67,44 +61,32 @@ def names_mean_the_same(
 
 
 def check(validation: Validation[MpiRunner]) -> Outcome:
-    cluster, options = validation.runner.cluster, validation.options
+    cluster = validation.runner.cluster
     if not _applies(validation):
         raise Skip("the other checks have used the user's own login")
     if (allocation := cluster.measured[Allocation]).busy or allocation.cpus:
         raise NotChecked("the machinefile has more than Slurm gave this validation", list(allocation.busy))
-    head, build, machinefile = cluster.head, cluster.survey.build, f"{cluster.survey.share}/machinefile"
-    name, seconds = cluster.survey.names[head], cluster.seconds(6)
-    (error,) = cluster.client.ask_head("network.ssh", names=[name], seconds=seconds)
-    if error:
-        return Outcome(f"the MPI user cannot log in to {head}", from_the_head(cluster, {head: error}))
-    mpiexec, python = options.mpiexec or "mpiexec", options.python or "python"
-    login = cluster.client.ask_head("software.by_ssh", name=name, programs=[mpiexec, python], seconds=seconds)
-    right = {mpiexec: build.mpiexec, python: build.python}
-    if findings := list(names_are_found(head, login["found"], right, login["variables"].get("PATH", ""))):
+    first, head, build = validation.measured[FirstLaunch], cluster.head, cluster.survey.build
+    route, seconds = first.route or find_route(cluster), cluster.seconds(LOGIN_SECONDS)
+    if not route.variables:
+        (error,) = cluster.client.ask_head("network.ssh", names=[cluster.survey.names[head]], seconds=seconds)
+        if error:
+            return Outcome(f"the MPI user cannot log in to {head}", from_the_head(cluster, {head: error}))
+    if findings := list(names_are_found(head, route.found, route.right, route.variables.get("PATH", ""))):
         return Outcome("the MPI user's shell cannot start a job", findings)
 
-    words = [mpiexec, build.require_known_launcher().hostfile_flag, machinefile, python]
-    typed, slots = f"ssh {name} {shlex.join(words)}", _slots_in(cluster, machinefile)
-    packages = [
-        re.split(r"[^\w.-]", one)[0]
-        for one in cluster.host_list.settings["packages"]
-        if re.match(r"[\w.-]+($|[ \[<>=!~@;])", one)
-    ]
-    job = JobSpec(
-        "world", [ONCE_A_HOST, *packages], f"`{typed} ...`", reports_at_start=True, starting=40 if packages else 10
-    )
-    launch = Launch(slots, command=lambda program: [*ssh_command(seconds), name, shlex.join([*words, *program])])
-    job, result = run_world(validation, job, launch)
+    typed, slots = route.typed, route.launch.slots
+    job, result = run_world(validation, route.job(), route.launch, first.world if first.route else None)
     findings = list(one_world(MEMBER.of(result.records), slots, build.library)) or findings_of(job, result)
     if failures := [finding for finding in findings if finding.severity == "fail"]:
         lines = cluster.client.ask_head("origins.start_up", seconds=seconds)["lines"]
-        if others := list(names_mean_the_same(head, login["found"], right, lines, failures[0].evidence[:4])):
+        if others := list(names_mean_the_same(head, route.found, route.right, lines, failures[0].evidence[:4])):
             return Outcome(f"{typed}: {result.summary}", others)
     for finding in failures:
-        if packages and re.search(r"(Import|NotFound)Error", finding.found):
+        if route.packages and re.search(r"(Import|NotFound)Error", finding.found):
             finding.cause, finding.fix = "python-env-differs", f"Install the package again on {listing(finding.hosts)}."
         elif not points_at_hosts(result):  # the same ranks passed before, so this way of starting them is at fault
-            routes = {"ssh": {**login["variables"], **login["found"]}, "su": {**build.environment, **right}}
+            routes = {"ssh": {**route.variables, **route.found}, "su": {**build.environment, **route.right}}
             differing = [line.replace("elsewhere", "in a login shell") for line in differences(routes, "ssh", ["su"])]
             finding.hosts = [head]
             finding.evidence = [*(f"by ssh, {line}" for line in differing[:4]), *finding.evidence]
@@ -113,13 +95,6 @@ def check(validation: Validation[MpiRunner]) -> Outcome:
     changed = {host: count for host, count in slots.items() if host in cluster.facts and count > cluster.slots(host)}
     findings += a_cpu_for_each_rank(changed, {host: facts["cpus"] for host, facts in cluster.facts.items()})
     return Outcome(f"{typed}: {result.summary}", findings)
-
-
-def _slots_in(cluster: Cluster, path: str) -> dict[str, int]:
-    """Each host's slots in the machinefile. mpi.hostfile has checked that it is readable and lists only our hosts."""
-    hosts = {name.lower(): host for host, name in cluster.survey.names.items()}
-    listed = parse_machinefile(cluster.client.ask_head("software.read", path=path).encode("latin-1"), path)
-    return {hosts[one.name.lower()]: one.slots or 1 for one in listed.hosts}
 
 
 def _applies(validation: Validation[MpiRunner]) -> bool:

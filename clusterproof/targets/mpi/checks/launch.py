@@ -1,9 +1,9 @@
-"""Tests the launcher alone: starts one non-MPI process on each host, and checks its limits and scratch space."""
+"""Tests the launcher, and the limits and scratch space of its processes. If the first launch fails, it uses no MPI."""
 
-from clusterproof.launch import JobSpec
 from clusterproof.programs.probes.hello import TRAITS
 from clusterproof.targets.mpi.cluster import Cluster
 from clusterproof.targets.mpi.diagnosis.traits import has_scratch_space, limits_leave_room
+from clusterproof.targets.mpi.launch.first import HELLO, first_launch
 from clusterproof.targets.mpi.launch.runner import MpiRunner
 from clusterproof.targets.mpi.measured import RankEnvironments
 from clusterproof.validation.engine import Check, NotChecked, Outcome
@@ -24,19 +24,20 @@ def check(validation: Validation[MpiRunner]) -> Outcome:
         raise NotChecked("needs mpi.software")
     if not validation.runner.workers():
         raise NotChecked("no node is free")
-    result = validation.run(JobSpec("hello", reports_at_start=True, starting=10))
+    first = first_launch(validation)
+    result = validation.run(HELLO)
     traits = {record["host"]: record["traits"] for record in TRAITS.of(result.records)}
     infiniband = [host for host, facts in cluster.facts.items() if facts["infiniband"]]
     findings = [*has_scratch_space(traits), *limits_leave_room(traits, infiniband)]
     launcher = cluster.survey.build.mpiexec if validation.has_mpi else "ssh"
-    return Outcome(f"{launcher} started {result.summary}", findings, measured=RankEnvironments(traits))
+    return Outcome(f"{launcher} started {result.summary}", findings, measured=(RankEnvironments(traits), first))
 
 
 CHECK = Check(
     "mpi.launch",
     "Starting a process on every host",
     check,
-    deadline=120,
+    deadline=420,
     needs=("mpi.ssh", "mpi.hostfile"),
     after=("mpi.software", "slurm.nodes"),
     unless=("mpi.names", "mpi.network", "mpi.peers"),

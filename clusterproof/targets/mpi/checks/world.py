@@ -8,11 +8,12 @@ from typing import Any
 from clusterproof.common.compare import grouped
 from clusterproof.launch import JobResult, JobSpec
 from clusterproof.programs.probes.agent.host import Interface
-from clusterproof.programs.probes.world import MEMBER, ONCE_A_HOST, Member
+from clusterproof.programs.probes.world import MEMBER, Member
 from clusterproof.report.findings import excerpt, rule, unknown, warning
 from clusterproof.report.model import Finding
 from clusterproof.report.text import counted, listing
 from clusterproof.targets.mpi.launch.build import pin_variable, pinned_to
+from clusterproof.targets.mpi.launch.first import FirstLaunch, world_job
 from clusterproof.targets.mpi.launch.runner import Launch, MpiRunner
 from clusterproof.validation.engine import Check, Outcome
 from clusterproof.validation.target import Validation
@@ -126,13 +127,13 @@ def right_interface(
 
 
 def run_world(
-    validation: Validation[MpiRunner], job: JobSpec, launch: Launch | None = None
+    validation: Validation[MpiRunner], job: JobSpec, launch: Launch | None = None, first: JobResult | None = None
 ) -> tuple[JobSpec, JobResult]:
-    """Run the job, and return it as it last ran, with its result.
+    """Run the job, unless `first` is its result already. Returns it as it last ran, with its result.
 
     Some builds of MPI hang at exit now and then, which is a warning. Three bad exits in a row are a failure.
     """
-    first = validation.runner.run(job, validation.cancel, launch)
+    first = first or validation.runner.run(job, validation.cancel, launch)
     if first.ending == "done" and first.reason and validation.runner.run(job, validation.cancel, launch).reason:
         strict = replace(job, must_exit_cleanly=True)
         if (third := validation.runner.run(strict, validation.cancel, launch)).reason:
@@ -145,10 +146,15 @@ def check(validation: Validation[MpiRunner]) -> Outcome:
     if not validation.has_mpi:
         met = validation.run(JobSpec("hello", what="meeting over TCP", per="trainer", team=True, starting=10))
         return Outcome(f"there is no MPI; {met.summary} met over TCP", metrics={"ranks": len(met.ranks)})
-    job = JobSpec(
-        "world", [ONCE_A_HOST] if cluster.options.quick else [], per="slot", reports_at_start=True, starting=10
-    )
-    job, result = run_world(validation, job)
+    first = validation.measured[FirstLaunch]
+    earlier = first.world
+    if (
+        earlier
+        and first.route
+        and (earlier.reason or {one["size"] for one in MEMBER.of(earlier.records)} != {len(earlier.ranks)})
+    ):
+        earlier = None  # the route may be at fault, which mpi.job tells
+    job, result = run_world(validation, world_job(cluster.options.quick), first=earlier)
     build, slots, done = cluster.survey.build, Counter(rank.host for rank in result.ranks), result.ending == "done"
     members = MEMBER.of(result.records)
     findings = list(one_world(members, slots, build.library))

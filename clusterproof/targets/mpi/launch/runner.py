@@ -58,7 +58,7 @@ class MpiRunner:
         slack = max(count / cluster.facts[host]["cpus"] for host, count in slots.items()) + len(slots) / 2
         if cluster.measured[Ports].exhausted_on:  # the transport tries each busy port in turn
             slack += 30
-        program = [cluster.client.programs(job.program, job.files), job.program, *job.arguments]
+        program = [cluster.client.programs(job.words, job.files), *job.words]
         for_all = {"LIBMPI": build.libmpi} if build.libmpi else {}
         if build.is_without_mpi:
             command, addresses = self._over_ssh(slots, program), self._addresses(slots, each=2)

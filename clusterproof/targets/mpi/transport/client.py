@@ -1,7 +1,7 @@
 """Calls the agents' probes on many hosts at once, and turns a silent host into a finding."""
 
 import base64
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -71,9 +71,9 @@ class Client:
             self.needed_connections, files = True, len(self.pool.agents) + logins.SPARE_FILES
             raise NotChecked(f"this machine allows too few open files; run it under `ulimit -n {files}` or more")
 
-    def programs(self, program: str = "", files: Mapping[str, bytes] | None = None) -> str:
+    def programs(self, words: Collection[str] = (), files: Mapping[str, bytes] | None = None) -> str:
         """The path of the programs, which are put on every host when a job needs others than are there."""
-        path, wanted = f"{self.pool.folder}/programs.pyz", bundle(program, files)
+        path, wanted = f"{self.pool.folder}/programs.pyz", bundle(words, files)
         if wanted != self._installed:
             self.ask(
                 "jobs.install", within=30 + len(self.pool.reached), path=path, content=base64.b64encode(wanted).decode()

@@ -24,7 +24,7 @@ LEAST_TESTED_PERCENT = 75
 
 def check(validation: Validation[Runner]) -> Outcome:
     if not validation.must_use_gpus():
-        raise Skip("left out by --gpus 0" if validation.options.gpus == 0 else "there is no GPU")
+        raise Skip("only the CPUs are to be proven" if validation.options.gpus == 0 else "there is no GPU")
     validation.require_frameworks(must=True)
     runs = compute(validation)
     outcome = judge_results(validation, runs)
@@ -44,22 +44,21 @@ def check(validation: Validation[Runner]) -> Outcome:
 
 
 def compute(validation: Validation[Runner]) -> Computations:
-    """Run the program once with each framework, unless an earlier check has.
-
-    The long tests are about the card, so only the last framework runs them: PyTorch, if it is there, copies faster.
-    """
+    """Run the program once with each framework, unless an earlier check has."""
     if validation.measured[Computations].results:
         return validation.measured[Computations]
-    options, names, results = validation.options, validation.frameworks(), []
-    for name in names:
-        arguments = [f"--framework={name}", *([] if validation.must_use_gpus() else ["--cpu"])]
-        if name == names[-1]:
-            arguments += [*([] if options.quick else ["--full"]), f"--soak={options.soak or 0}"]
-        longest = SECONDS + (options.soak or 0) / min(options.patience, 1)
-        what = f"computing with {TITLES[name]}"
-        job = JobSpec("gpu.compute", arguments, what, per="worker", starting=FIRST_STEP_SECONDS, longest=longest)
-        results.append(validation.run(job))
-    return Computations(results)
+    return Computations([validation.run(job_for(validation, name)) for name in validation.frameworks()])
+
+
+def job_for(validation: Validation[Runner], framework: str) -> JobSpec:
+    options = validation.options
+    arguments = [f"--framework={framework}", *([] if validation.must_use_gpus() else ["--cpu"])]
+    # The long tests are about the card, so only the last framework runs them: PyTorch, if it is there, copies faster.
+    if framework == validation.frameworks()[-1]:
+        arguments += [*([] if options.quick else ["--full"]), f"--soak={options.soak or 0}"]
+    longest = SECONDS + (options.soak or 0) / min(options.patience, 1)
+    what = f"computing with {TITLES[framework]}"
+    return JobSpec("gpu.compute", arguments, what, per="worker", starting=FIRST_STEP_SECONDS, longest=longest)
 
 
 def judge_results(

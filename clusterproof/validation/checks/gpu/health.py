@@ -18,7 +18,7 @@ SECONDS = 30  # without its persistence daemon, the driver takes a few seconds f
 
 def check(validation: Validation[Runner]) -> Outcome:
     if validation.options.gpus == 0:
-        raise Skip("left out by --gpus 0")
+        raise Skip("only the CPUs are to be proven")
     seconds = str(SECONDS * validation.options.patience)
     result = validation.run(JobSpec("gpu.health", [seconds], "reading the GPUs", per="worker", starting=SECONDS + 15))
     findings: list[Finding] = []

@@ -55,7 +55,7 @@ def check(validation: Validation[Runner]) -> Outcome:
     backends = ["mpi", *(name for name in frameworks if name != "tensorflow")] if validation.has_mpi else frameworks
     outcome, summaries = Outcome(""), list[str]()
     for backend in backends if _has_cpu_peers(validation) else ():
-        result = validation.run(_job(validation, backend, *([] if backend == "mpi" else [f"--framework={backend}"])))
+        result = validation.run(job_on_cpus(validation, backend))
         metrics, largest = _metrics(result) | {"through": backend}, size_in_bytes(_sizes(validation)[-1])
         outcome.metrics |= {backend: metrics} if summaries else metrics
         outcome.gaps += validation.idle_hosts("the collectives", result)
@@ -77,6 +77,10 @@ def check(validation: Validation[Runner]) -> Outcome:
     if validation.measured[Network].has_very_slow_link and not validation.options.quick:
         outcome.gaps.insert(0, Gap(what="large messages", why="they would take minutes over the slow link"))
     return replace(outcome, summary="; ".join(summaries) or "one worker")
+
+
+def job_on_cpus(validation: Validation[Runner], backend: str) -> JobSpec:
+    return _job(validation, backend, *([] if backend == "mpi" else [f"--framework={backend}"]))
 
 
 def _sizes(validation: Validation[Runner]) -> list[int]:

@@ -1,0 +1,62 @@
+"""The first launch: the strongest that needs no measurement yet, on every slot, by the user's own route.
+
+If it passes, it is the only one of all ranks. If it fails, the checks start narrower ones to find out why.
+"""
+
+from dataclasses import dataclass, replace
+
+from clusterproof.launch import JobResult, JobSpec
+from clusterproof.launch.together import combined, parts
+from clusterproof.programs.probes.world import ONCE_A_HOST
+from clusterproof.programs.runtime.records import FINISHED
+from clusterproof.targets.mpi.launch.route import Route, find_route
+from clusterproof.targets.mpi.launch.runner import MpiRunner
+from clusterproof.targets.mpi.measured import Allocation
+from clusterproof.validation.checks.network.collectives import job_on_cpus
+from clusterproof.validation.engine import Failed
+from clusterproof.validation.target import Validation
+
+HELLO = JobSpec("hello", reports_at_start=True, starting=10)
+
+
+@dataclass(frozen=True)
+class FirstLaunch:
+    world: JobResult | None = None
+    route: Route | None = None  # if it took the user's
+
+
+def world_job(is_quick: bool) -> JobSpec:
+    return JobSpec("world", [ONCE_A_HOST] if is_quick else [], per="slot", reports_at_start=True, starting=10)
+
+
+def first_launch(validation: Validation[MpiRunner]) -> FirstLaunch:
+    runner, is_quick = validation.runner, validation.options.quick
+    has_failed = any(finding.severity == "fail" for finding in validation.findings)
+    if has_failed or not validation.has_mpi or "mpi.world" not in validation.chosen:
+        return FirstLaunch()
+    route = _usable_route(validation)
+    jobs = [HELLO, route.job(is_quick) if route else world_job(is_quick)]
+    if is_quick and "mpi.collectives" in validation.chosen:  # large messages must wait until the links are timed
+        jobs.append(job_on_cpus(validation, "mpi"))
+    result = runner.run(replace(combined(jobs), what=jobs[1].name), validation.cancel, route.launch if route else None)
+    if any(finding.cause == "host-lost" for finding in result.findings):
+        raise Failed("a host stopped answering", result.findings)
+    hello, world, collectives = [*parts(result, len(jobs)), None, None][:3]
+    if hello and hello.ending == "done" and world:
+        validation.run_early[HELLO.words] = hello
+    # Silence may only be a slow link, so the collectives then run again, with the time that it needs.
+    if collectives and (collectives.ending != "hung" or collectives.findings):
+        validation.run_early[jobs[-1].words] = (
+            replace(collectives, reason="") if result.ending == "done" else collectives
+        )
+    world = world or replace(result, records=[one for one in result.records if one["kind"] != FINISHED.name])
+    return FirstLaunch(replace(world, reason=result.reason) if result.ending == "done" else world, route)
+
+
+def _usable_route(validation: Validation[MpiRunner]) -> Route | None:
+    """The user's route, if that can start a job, and gives each host the ranks that ours would."""
+    cluster, allocation = validation.runner.cluster, validation.measured[Allocation]
+    if not cluster.has_roles or "mpi.job" not in validation.chosen or allocation.busy or allocation.cpus:
+        return None
+    route, slots = find_route(cluster), {host: cluster.slots(host) for host in cluster.facts}
+    return route if all(route.found.values()) and route.launch.slots == slots and sum(slots.values()) > 1 else None
