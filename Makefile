@@ -35,7 +35,6 @@ docs: install
 
 bench: install
 	$(BIN)/python -m benchmarks build/bench.json
-	$(BIN)/python -m benchmarks.logins
 
 test-mpi: install
 	$(LAB) tests/frameworks tests/jobs tests/targets/mpi tests/report

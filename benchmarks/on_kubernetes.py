@@ -37,7 +37,7 @@ def validate() -> float:
 def three_nodes() -> Iterator[Row]:
     lab = (sys.executable, "-m", "tests.kube.lab", "--nodes", "3", "--")
     ours, baseline = json.loads(output(*lab, sys.executable, "-m", __name__, cwd=HERE.parent))
-    yield Row("kube-verdict", "s", ours.pop, baseline.pop, (0, 4), runs=RUNS, warm_up=False)
+    yield Row("kube-verdict", "s", ours.pop, baseline.pop, (0, 2.5), runs=RUNS, warm_up=False)
 
 
 GROUPS = {("kube-verdict",): three_nodes}

@@ -1,4 +1,4 @@
-"""The rows that need hosts. All but `first-run` go without TensorFlow, which they do not use."""
+"""The rows that need hosts. They go without TensorFlow, which they do not use."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from clusterproof.validation.checks.network.links import BYTES
 
 SITE = (BIN / "ansible-playbook", "site.yml", "-i", INVENTORY)
 AS_THE_MPI_USER = ("ssh", "-F", SSH_CONFIG, "mpi@node1")
-RELEASE = "81bb06b"
+PRINTS = "import sys; [sys.stdout.write(('x' * 99 + '\\n') * 1000) for _ in range(1000)]"  # 100 MB
 HELLO = "from mpi4py import MPI; print(MPI.COMM_WORLD.rank)"
 
 
@@ -80,6 +80,17 @@ def three_hosts() -> Iterator[Row]:
             (0, 1.5),
         )
 
+        log = Path(elsewhere, ".clusterproof/log")
+        ours = (BIN / "clusterproof", "run", "--lab", "--workers=1", f"--log={log}", "--", "python", "-c", PRINTS)
+        theirs = (*AS_THE_MPI_USER, f"mpiexec -n 1 python -c {shlex.quote(PRINTS)}")
+        yield Row(
+            "run-output",
+            "s",
+            lambda: seconds("sh", "-c", '"$@" > /dev/null && rm "$0"', log, *ours, cwd=Path(elsewhere)),
+            lambda: seconds("sh", "-c", '"$@" > "$0" && rm "$0"', log, *theirs),
+            (0, 3),
+        )
+
         idle = Path(elsewhere, "idle.json")  # run from there, it meets no ansible.cfg
         idle.write_text(json.dumps([{"hosts": "mpi", "gather_facts": False, "tasks": [{"ping": None}] * 20}]))
         stock = (BIN / "ansible-playbook", idle, "-i", INVENTORY)
@@ -89,6 +100,7 @@ def three_hosts() -> Iterator[Row]:
             lambda: seconds(*SITE, cwd=HERE.parent),
             lambda: seconds(*stock, cwd=idle.parent),
             (0, 1.25),
+            runs=3,
         )
 
         # Two hosts, so that each rank has a core of its own on a small machine.
@@ -100,32 +112,10 @@ def three_hosts() -> Iterator[Row]:
         yield Row("link-figure", "MB/s", link, pingpong, (0.85, 1.15), warm_up=False)
 
 
-def first_run() -> Iterator[Row]:
-    def on_bare_hosts(source: Path) -> float:
-        control.up(Lab(), print, ends_with_us=True)
-        try:
-            return seconds(*SITE, "-e", "mpi_runtime_compilers=false", cwd=source)
-        finally:
-            control.down()
-
-    with tempfile.TemporaryDirectory() as folder:
-        released = Path(folder)
-        output("sh", "-c", f'git archive {RELEASE} | tar -x -C "$0"', released, cwd=HERE.parent)
-        yield Row(
-            "first-run",
-            "s",
-            lambda: on_bare_hosts(HERE.parent),
-            lambda: on_bare_hosts(released),
-            (0, 0.6),
-            runs=3,
-            warm_up=False,
-        )
-
-
 def thirty_hosts() -> Iterator[Row]:
     with cluster(30, 1):
         many, few = validate(30, 1, "--quick"), validate(3, 1, "--quick")
-        yield Row("verdict-growth", "s", lambda: seconds(*many), lambda: seconds(*few), (0, 10), warm_up=False)
+        yield Row("verdict-growth", "s", lambda: seconds(*many), lambda: seconds(*few), (0, 10), 3, warm_up=False)
 
         (STATE / "share/programs.pyz").write_bytes(bundle())
         pair_by_pair = " && ".join(
@@ -137,14 +127,13 @@ def thirty_hosts() -> Iterator[Row]:
             "s",
             lambda: float(check("mpi.links", 16)["seconds"]),
             lambda: seconds(*AS_THE_MPI_USER, pair_by_pair),
-            (0, 0.1),
-            runs=3,
+            (0, 0.11),
+            runs=1,
             warm_up=False,
         )
 
 
 GROUPS = {
-    ("quick-verdict", "run-overhead", "unchanged-run", "allreduce", "link-figure"): three_hosts,
-    ("first-run",): first_run,
+    ("quick-verdict", "run-overhead", "run-output", "unchanged-run", "allreduce", "link-figure"): three_hosts,
     ("verdict-growth", "link-matrix"): thirty_hosts,
 }

@@ -20,6 +20,13 @@ from benchmarks.row import BIN, HERE, Row, output, seconds
 from clusterproof.data.verify import verify
 from clusterproof.launch.bundle import bundle
 
+DDP_STEP = """
+import torch
+torch.distributed.init_process_group("gloo")
+torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))(torch.ones(8)).backward()
+torch.distributed.destroy_process_group()
+"""
+
 
 def startup() -> Iterator[Row]:
     yield Row(
@@ -49,6 +56,23 @@ def training() -> Iterator[Row]:
         over_mpi = ("env", "CLUSTERPROOF_TEAM=mpi", BIN / "mpiexec", "-n", "2", *program)
         yield Row(
             "training", "steps/s", lambda: speed(output(*over_mpi)), under_the_strategy, (1.5, inf), warm_up=False
+        )
+
+
+def run_torch() -> Iterator[Row]:
+    from tests.frameworks import pytorch
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, python = Path(name), pytorch.python()
+        (folder / "step.py").write_text(DDP_STEP)
+        ours = (BIN / "clusterproof", "run", "--local", "--python", python, "--mpiexec", BIN / "mpiexec", "--workers=4")
+        theirs = (python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4", "step.py")
+        yield Row(
+            "run-torch",
+            "s",
+            lambda: seconds("env", f"HOME={folder}/.clusterproof", *ours, "--", "python", "step.py", cwd=folder),
+            lambda: seconds(*theirs, cwd=folder),
+            (0, 1),
         )
 
 
@@ -83,4 +107,9 @@ def controller() -> None:
         print(output(sys.executable, "-m", "benchmarks.simulated", str(hosts), cwd=HERE.parent), end="")
 
 
-GROUPS = {("startup",): startup, ("training",): training, ("tfrecord-verify",): tfrecord_verify}
+GROUPS = {
+    ("startup",): startup,
+    ("run-torch",): run_torch,
+    ("training",): training,
+    ("tfrecord-verify",): tfrecord_verify,
+}

@@ -83,6 +83,10 @@ class Validation(Target, Generic[R]):
             {worker.host for worker in self.runner.workers() if worker.gpus} | set(self.measured[GpuInventory].counts)
         )
 
+    def may_have_gpus(self) -> bool:
+        """False where it is known, without a job, that no worker has one."""
+        return True
+
     def must_use_gpus(self) -> bool:
         return self.options.gpus != 0 and bool(self.options.gpus or self.gpu_hosts())
 

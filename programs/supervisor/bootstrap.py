@@ -11,12 +11,14 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
-from typing import Any, NoReturn
+
+TYPE_CHECKING = False  # every rank runs this file, and most need no more imports than these
+if TYPE_CHECKING:
+    import subprocess
+    from typing import Any, NoReturn
 
 AGAIN = 75  # a supervisor's exit code when the job will be restarted
 
@@ -35,6 +37,9 @@ def connect(contact: dict[str, Any]) -> socket.socket:
 
 
 def start_supervisor(contact: dict[str, Any], *inherited: int) -> subprocess.Popen[bytes]:
+    import subprocess
+    import tempfile
+
     with connect(contact) as connection, tempfile.TemporaryFile() as file:
         programs = file.fileno()
         connection.settimeout(120)

@@ -1,27 +1,31 @@
 """Builds the MPI target from --local, --lab, -i or -f."""
 
+import importlib
 import os
 import socket
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clusterproof.common.errors import BadInput, require_extra
 from clusterproof.common.options import Options, flag
 from clusterproof.common.textfile import read_bytes
+from clusterproof.common.threads import in_background
 from clusterproof.hosts import read_hosts
 from clusterproof.hosts.inventory import read_inventory
 from clusterproof.hosts.model import PLAIN_NAME, Host, HostList
 from clusterproof.targets.mpi.addresses import is_loopback
-from clusterproof.targets.mpi.cluster import Cluster
 from clusterproof.targets.mpi.slurm import allocation
-from clusterproof.targets.mpi.target import MpiTarget
+
+if TYPE_CHECKING:
+    from clusterproof.targets.mpi.target import MpiTarget
 
 _MOST_LOCAL_RANKS = 8
 
 
-def open_cluster(kind: str, value: Any, options: Options, slowness: float = 1) -> MpiTarget:
+def open_cluster(kind: str, value: Any, options: Options, slowness: float = 1) -> "MpiTarget":
+    importing = in_background(importlib.import_module, "clusterproof.targets.mpi.target")  # while Ansible reads
     if kind == "local":
         hosts, options = _this_machine(options)
     elif kind == "allocation":
@@ -51,6 +55,10 @@ def open_cluster(kind: str, value: Any, options: Options, slowness: float = 1) -
     if relative := options.relative_paths():
         option, path = next(iter(relative.items()))
         raise BadInput(f"{flag(option)} {path} is not an absolute path", "Give the path that it has on the hosts.")
+    importing.result()
+    from clusterproof.targets.mpi.cluster import Cluster
+    from clusterproof.targets.mpi.target import MpiTarget
+
     return MpiTarget(Cluster(hosts, replace(options, patience=options.patience * slowness), kind), slowness)
 
 

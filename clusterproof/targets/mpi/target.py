@@ -52,6 +52,9 @@ class MpiTarget(JobTarget[MpiRunner]):
     def has_mpi(self) -> bool:
         return not ((build := self.cluster.survey.build_so_far) and build.is_without_mpi)
 
+    def may_have_gpus(self) -> bool:
+        return self.must_use_gpus() or any(facts["may_have_gpus"] for facts in self.cluster.facts.values())
+
     def must_use_gpus(self) -> bool:
         declared = any(host.gpus for host in self.cluster.hosts.values())  # known before any host is reached
         return super().must_use_gpus() or (declared and self.options.gpus is None)

@@ -46,6 +46,7 @@ class HostFacts(TypedDict):
     cpus: int  # that this user may use
     cores: int
     gpus: int
+    may_have_gpus: bool  # by any sign, even of a broken one
     interfaces: list[Interface]
     default_interface: str | None
     has_roles: bool
@@ -73,6 +74,7 @@ def facts() -> HostFacts:
         "cpus": min([len(cpus), *_cpu_quotas()]),
         "cores": len(siblings),
         "gpus": smi.count(),
+        "may_have_gpus": bool(smi.on_the_bus() or shutil.which("nvidia-smi") or Path("/proc/driver/nvidia").exists()),
         "interfaces": interfaces(),
         "default_interface": next(iter(re.findall(r"(?m)^(\S+)\t0{8}\t", text("/proc/net/route"))), None),
         "has_roles": Path("/etc/clusterproof/members.json").exists(),

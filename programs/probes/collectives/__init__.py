@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import statistics
 from array import array
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator, NamedTuple, Protocol
@@ -79,7 +78,8 @@ def part_in(operation: str, count: int, me: int, size: int) -> Part:
     return Part(sent, [block(rank, me) for rank in sources])
 
 
-def measure(communicator: Communicator, operation: str, size: int, most_repeats: int) -> None:
+def measure(communicator: Communicator, operation: str, size: int, most_repeats: int) -> Collective:
+    """Without repeats, the time is this rank's own. With them, it is the slowest rank's."""
     announce(operation, size)
     part = part_in(operation, size // 8, team.rank(), team.size())
     call, expected = communicator.prepare(operation, part), b"".join(part.expected)
@@ -90,17 +90,16 @@ def measure(communicator: Communicator, operation: str, size: int, most_repeats:
         ctypes.memset((ctypes.c_char * len(received)).from_buffer(received), 0xFF, len(received))
         team.barrier()
         # Check only after the slowest rank has finished, so as not to take a core from one that is being timed.
-        seconds = max(team.allgather(call(received)))
+        seconds = max(team.allgather(call(received))) if most_repeats else call(received)
         verify(operation, size, received, expected)
         return seconds
 
     first = once()  # it also opens connections, so its time counts only if it is too slow to repeat
     repeats = min(most_repeats, max(int(TIMED_SECONDS / first), 3 if first < TIMED_SECONDS / 2 else 0))
     times = [once() for _ in range(repeats)] or [first]
-    if team.rank() == 0:
-        seconds = statistics.median(times)
-        spread = (max(times) - min(times)) / seconds if len(times) > 1 else None
-        COLLECTIVE.emit(Collective(operation=operation, size=size, bytes=moved, seconds=seconds, spread=spread))
+    seconds = sorted(times)[len(times) // 2]
+    spread = (max(times) - min(times)) / seconds if len(times) > 1 else None
+    return Collective(operation=operation, size=size, bytes=moved, seconds=seconds, spread=spread)
 
 
 def scatter_double_gather(communicator: Communicator) -> None:
@@ -147,5 +146,7 @@ def main(arguments: list[str]) -> None:
         if "Scatter" in settings.operations:
             scatter_double_gather(communicator)
         for size in settings.sizes:
-            for operation in settings.operations:
-                measure(communicator, operation, size, settings.repeats)
+            results = [measure(communicator, operation, size, settings.repeats) for operation in settings.operations]
+            slowest = map(max, zip(*team.allgather([result["seconds"] for result in results])))
+            for result, seconds in zip(results, slowest) if team.rank() == 0 else ():
+                COLLECTIVE.emit({**result, "seconds": seconds})

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import metrics, wait_until
+from tests.support import metrics, named, report_of, wait_until
 from tests.targets.mpi.lab.hosts import inject_and_score, lab, playbook, succeeds
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(2400)]
@@ -25,6 +25,10 @@ def test_a_leader_on_an_nfs_client_is_followed_and_cancelled(tmp_path):
     wait_until(lambda: "up" in succeeds("jobs", "logs", "--lab", job_id))
     assert "cancelled" in succeeds("jobs", "cancel", "--lab", job_id)
     assert "saved" in succeeds("jobs", "logs", "--lab", job_id)
+
+
+def test_it_is_proven():
+    assert named(report_of("validate", "--lab", "--quick"), "fail") == []
 
 
 def test_a_clock_that_differs(scorecard):

@@ -19,6 +19,8 @@ SECONDS = 30  # without its persistence daemon, the driver takes a few seconds f
 def check(validation: Validation[Runner]) -> Outcome:
     if validation.options.gpus == 0:
         raise Skip("only the CPUs are to be proven")
+    if not validation.may_have_gpus():
+        raise Skip("there is no GPU")
     seconds = str(SECONDS * validation.options.patience)
     result = validation.run(JobSpec("gpu.health", [seconds], "reading the GPUs", per="worker", starting=SECONDS + 15))
     findings: list[Finding] = []
