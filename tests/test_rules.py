@@ -6,10 +6,11 @@ import pytest
 
 from clusterproof.diagnose.causes import catalogue
 from clusterproof.report.findings import RULES
-from scripts.generate_docs import load_rules
 from tests.support import ROOT
 
-load_rules()
+for path in (ROOT / "clusterproof").rglob("*.py"):
+    if "\n@rule(" in path.read_text():
+        importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"))
 CASES = [
     case
     for path in sorted((ROOT / "tests").rglob("cases_*.py"))

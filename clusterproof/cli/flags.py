@@ -36,7 +36,7 @@ Patience = Annotated[
 
 CHOICE, MPI, SLURM, KUBERNETES, DATABRICKS = "Target (give one)", "MPI", "Slurm", "Kubernetes", "Databricks"
 # By name: its group in --help, its type, its metavar, its help, and any short form.
-_TARGET_FLAGS: dict[str, tuple[Any, ...]] = {
+TARGET_FLAGS: dict[str, tuple[Any, ...]] = {
     "local": (CHOICE, bool, None, "This machine, as a one-host MPI cluster."),
     "lab": (CHOICE, bool, None, "The hosts started by `clusterproof lab up`."),
     "inventory": (CHOICE, Path, "INVENTORY", "An Ansible inventory with a group mpi.", "-i"),
@@ -83,7 +83,7 @@ def with_target(*names: str, or_allocation: bool = False) -> Callable[[Callable[
     Its first two parameters get what they say: the Selection, and Options with the targets' own flags set.
     `or_allocation` is as for `select`.
     """
-    names = names or tuple(_TARGET_FLAGS)
+    names = names or tuple(TARGET_FLAGS)
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)
@@ -92,7 +92,7 @@ def with_target(*names: str, or_allocation: bool = False) -> Callable[[Callable[
             from clusterproof.selection import select
 
             selection = select(
-                or_allocation, **{one: given.pop(one) for one in names if _TARGET_FLAGS[one][0] == CHOICE}
+                or_allocation, **{one: given.pop(one) for one in names if TARGET_FLAGS[one][0] == CHOICE}
             )
             options = {name: value for name in names if (value := given.pop(name, None)) is not None}
             command(selection, Options(**options), **given)
@@ -106,7 +106,7 @@ def with_target(*names: str, or_allocation: bool = False) -> Callable[[Callable[
 
 
 def _parameter(name: str) -> inspect.Parameter:
-    group, kind, metavar, description, *short = _TARGET_FLAGS[name]
+    group, kind, metavar, description, *short = TARGET_FLAGS[name]
     option = typer.Option(
         f"--{name.replace('_', '-')}", *short, metavar=metavar, help=description, rich_help_panel=group
     )

@@ -40,7 +40,7 @@ def sabotage():
     MPI.COMM_WORLD = World(MPI.COMM_WORLD)
 
 # A rank forks as it starts. MPI that was started before that has lost its threads, and can hang in MPI_Finalize.
-if "PMI_RANK" in os.environ and sys.orig_argv[2:3] == [{program!r}]:
+if "PMI_RANK" in os.environ and {program!r} in sys.orig_argv:
     os.register_at_fork(after_in_child=sabotage)
 """
 
@@ -116,10 +116,11 @@ def test_a_stopped_host(tmp_path):
 
 def test_a_hang_becomes_a_finding_and_leaves_no_rank(tmp_path):
     env = sabotage(tmp_path, "collectives", "Reduce", "time.sleep(3600)")
-    report = report_of("validate", "--local", "--quick", "--patience", "0.4", env=env)
-    assert named(report, "fail") == [("setting-breaks-job", ["localhost"])]  # it passes without PYTHONPATH
-    stage, frame = report["findings"][0]["evidence"][:2]
-    assert "collectives hung at: Reduce of 8 bytes" in stage and "sitecustomize.py" in frame
+    report = report_of("validate", "--local", "--quick", env=env)
+    # Its cause depends on whether there was time to rerun it without PYTHONPATH.
+    (finding,) = [one for one in report["findings"] if one["severity"] == "fail"]
+    said = "\n".join([finding["found"], *finding["evidence"]])
+    assert "collectives hung at: Reduce of 8 bytes" in said and "sitecustomize.py" in said
     assert not processes_with(str(tmp_path))
 
 
@@ -135,10 +136,9 @@ def test_a_bad_exit_fails_unless_it_is_occasional(tmp_path, at_exit, status, say
     (tmp_path / "sitecustomize.py").write_text(
         f"import atexit, os, sys, time\nonce = {str(tmp_path / 'once')!r}\n"
         "def all_finished(): sys.modules['mpi4py.MPI'].COMM_WORLD.Barrier()\n"
-        f"if sys.orig_argv[2:3] == ['world']: atexit.register(lambda: all_finished() or {at_exit})"
+        f"if 'world' in sys.orig_argv: atexit.register(lambda: all_finished() or {at_exit})"
     )
-    flags = ["--local", "--only", "mpi.world", "--patience", "0.5" if "sleep" in at_exit else "1"]
-    report = report_of("validate", *flags, env={"PYTHONPATH": str(tmp_path)})
+    report = report_of("validate", "--local", "--only", "mpi.world", env={"PYTHONPATH": str(tmp_path)})
     assert statuses(report)["mpi.world"] == status
     assert says in str(report["findings"])
 
