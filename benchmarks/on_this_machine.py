@@ -60,10 +60,9 @@ def training() -> Iterator[Row]:
 
 
 def run_torch() -> Iterator[Row]:
-    from tests.frameworks import pytorch
-
+    find = "from tests.frameworks import pytorch; print(pytorch.python())"
     with tempfile.TemporaryDirectory() as name:
-        folder, python = Path(name), pytorch.python()
+        folder, python = Path(name), output(sys.executable, "-c", find, cwd=HERE.parent).split()[-1]
         (folder / "step.py").write_text(DDP_STEP)
         ours = (BIN / "clusterproof", "run", "--local", "--python", python, "--mpiexec", BIN / "mpiexec", "--workers=4")
         theirs = (python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4", "step.py")

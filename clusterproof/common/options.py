@@ -75,6 +75,8 @@ class Options:
         for option in self.slurm_option:
             if not option.startswith("--"):
                 raise BadInput(f"--slurm-option is {option!r}", "Give one long option, as in --slurm-option=--mem=8G.")
+            if re.match("--(partition|clusters?)(=|$)", option):
+                raise BadInput(f"--slurm-option={option} would move the job", "Use --partition, or another host list.")
         if isinstance(self.extra_vars, str):
             raise BadInput("extra_vars is a string", "Give a list, such as ['mpi_gpus=1'].")
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from clusterproof.launch import JobResult, JobSpec
+from clusterproof.launch import Ending, JobResult, JobSpec
 from clusterproof.programs.probes.together import THEN
 from clusterproof.programs.runtime.records import FINISHED
 
@@ -33,6 +33,8 @@ def parts(result: JobResult, count: int) -> list[JobResult]:
             continue
         # Under MPI one rank may be far ahead of another, so a failure is the first unfinished job's.
         others = [one for one in result.records if one.get("part", count) > part and one["kind"] != FINISHED.name]
-        is_done = is_finished and not result.findings
-        return [*found, replace(result, ending="done" if is_done else result.ending, records=[*records, *others])]
+        ending: Ending = "failed" if result.ending == "done" else result.ending
+        if is_finished and (result.ending == "done" or not result.findings):
+            ending = "done"
+        return [*found, replace(result, ending=ending, records=[*records, *others])]
     return found

@@ -31,7 +31,7 @@ class Outcome:
 
 
 class Measurements:
-    """What the checks so far have returned as `measured`. Only the engine adds to it."""
+    """What the checks so far have returned as `measured`."""
 
     def __init__(self) -> None:
         self._by_type: dict[type, Any] = {}

@@ -32,7 +32,7 @@ class Validation(Target, Generic[R]):
         self.runner, self.options = runner, options
         self.training_was_asked_for = bool(options.data or options.checkpoint_dir or options.workers or options.image)
         self.data_may_be_empty = False  # true for a new stack's own volume
-        self.run_early: dict[tuple[str, ...], JobResult] = {}  # by their jobs' words, until a check asks for them
+        self.run_early: dict[tuple[str, ...], tuple[JobSpec, JobResult]] = {}  # until a check asks for them
         self._gaps: list[Gap] = []
         self._pending_findings: list[Finding] = []
 
@@ -43,8 +43,11 @@ class Validation(Target, Generic[R]):
 
     def run(self, job: JobSpec) -> JobResult:
         """Run a job. If it does not finish, raise Failed with the findings, so that no check can overlook them."""
-        is_run = job.words in self.run_early
-        return self.accept(job, self.run_early.pop(job.words) if is_run else self.runner.run(job, self.cancel))
+        early, result = self.run_early.pop(job.words, (job, None))
+        # A link that has since proved slow may be all that the silence meant.
+        if not result or (result.ending == "hung" and job.quiet > 1.2 * early.quiet):
+            result = self.runner.run(job, self.cancel)
+        return self.accept(job, result)
 
     def run_together(self, jobs: Sequence[JobSpec]) -> None:
         """Run the first job now, in one launch with those that have the same ranks. `run` then gives each result."""
@@ -52,7 +55,7 @@ class Validation(Target, Generic[R]):
         shapes = [place(workers, job.per, job.size, at_least=TEAM) for job in jobs]
         if len(jobs := [job for job, shape in zip(jobs, shapes, strict=True) if shape == shapes[0]]) > 1:
             results = parts(self.runner.run(combined(jobs), self.cancel), len(jobs))
-            self.run_early |= {job.words: result for job, result in zip(jobs, results, strict=False)}
+            self.run_early |= {job.words: (job, result) for job, result in zip(jobs, results, strict=False)}
 
     def accept(self, job: JobSpec, result: JobResult) -> JobResult:
         """Judge a job's result as `run` does. For a preflight check that runs the job and inspects it first."""

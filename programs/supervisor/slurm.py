@@ -39,6 +39,8 @@ def main(arguments: list[str]) -> None:
     # Two steps, because MPI_Abort makes Slurm kill the whole step that holds the ranks' places in MPI.
     # Both have a task for each rank, since a step gets its GPUs by the task.
     launch["supervisors"] = [*srun, "--mpi=none", "--cpu-bind=none", slurm["python"]]
+    if subprocess.check_output(["srun", "--version"], text=True, timeout=60).split()[-1] < "22.05":
+        srun += ["--gres=none", "--mem=0"]  # steps overlap only in their CPUs, and these tasks need no more
     launch.update({"mpiexec": [*srun, slurm["python"]], "address": places[0]["address"]})
     leader.lead(folder, launch, Commands(launch))
 

@@ -31,7 +31,15 @@ def accounts(**changes):
 
 
 def slurm(**changes):
-    absent = {"owner": "", "hostname": "a", "controller": "", "nodes": {}, "queue": {}, "jobs_here": []}
+    absent = {
+        "owner": "",
+        "hostname": "a",
+        "controller": "",
+        "partition": "",
+        "nodes": {},
+        "queue": {},
+        "jobs_here": [],
+    }
     return {"slurm": absent | {"confines": False, "has_cgroups": True} | changes}
 
 
@@ -192,6 +200,7 @@ RUNNING = {"owner": "us", "nodes": {"a": "", "b": ""}, "queue": {"7": ["b"], "8"
         pytest.param({"b": {"system": "debian 13"}}, "24.11 cannot talk to the controller's 22.05", id="newer"),
         pytest.param({"a": {"system": "debian 13"}}, "22.05 cannot talk", id="four releases older"),
         pytest.param({"b": slurm(owner="site")}, "b: has a Slurm that", id="the site's on a node"),
+        pytest.param({"a": slurm(**RUNNING, partition="old")}, "would kill its jobs", id="renaming under jobs"),
         pytest.param({"partition": "a b"}, "slurm_partition", id="a bad name"),
         pytest.param({"a": slurm(**RUNNING), "group": ["a"]}, "still runs Slurm's job 7.", id="removing a busy node"),
         pytest.param({"a": slurm(**RUNNING | {"queue": None}), "group": ["a"]}, "does not say", id="no controller"),

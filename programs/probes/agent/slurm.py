@@ -80,8 +80,11 @@ def submit(folder: str, options: list[str], launch: Launch, seconds: float) -> s
     # The launch holds secrets, and the environment is what Slurm shows to nobody else.
     environment = {**os.environ, LAUNCH: json.dumps(launch)}
     code, output = run(["sbatch", *options, *own, f"--wrap=exec {leader}"], seconds, environment)
-    ids = re.findall(r"(?m)^(\d+)(?:;.*)?$", output)
-    if code == 0 and ids:
+    ids = re.findall(r"(?m)^(\d+)(?:;.*)?$", output) if code == 0 else []
+    if code is None or "timed out" in output:  # a busy controller may have taken it all the same
+        queue = command(["squeue", "--all", "--me", "--noheader", "--format=%A %Z"], seconds)[1]
+        ids = re.findall(rf"(?m)^(\d+) {re.escape(folder)}$", queue)
+    if ids:
         files.save(Path(folder, SLURM), SlurmJob(id=ids[-1], ended=""))
         return ""
     return output.strip() or f"sbatch gave no answer within {seconds:.0f} s"

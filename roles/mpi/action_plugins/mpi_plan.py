@@ -276,6 +276,8 @@ def _slurm_problems(cluster: Facts, settings: Facts) -> Iterator[str]:
         yield f"{head} is Slurm's controller, and is not in this run. Include it, or pass --skip-tags slurm."
         return
     controller = surveys[head]["slurm"]
+    if controller["partition"] not in ("", settings["partition"]) and controller["queue"] != {}:
+        yield f"Renaming the partition {controller['partition']} would kill its jobs. Do it when the queue is empty."
     for host, survey in surveys.items():
         node = survey["slurm"]
         if node["owner"] == "site":

@@ -244,6 +244,7 @@ def slurm() -> dict[str, Any]:
         "hostname": socket.gethostname().partition(".")[0],
         "controller": "".join(re.findall(r"(?m)^SlurmctldHost=(.*)\(", conf)),
         "nodes": {name: line for line, name in re.findall(r"(?m)^(NodeName=(\S+).*)", conf)},
+        "partition": "".join(re.findall(r"(?m)^PartitionName=(\S+)", conf)[-1:]),
         "confines": "proctrack/cgroup" in conf,
         "has_cgroups": has_cgroups(),
         "queue": slurm_queue() if is_controller else {},

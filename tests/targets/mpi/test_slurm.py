@@ -38,9 +38,10 @@ def test_requests(listed, asked, options):
     nodes, default = parse(SINFO)
     cluster = SimpleNamespace(options=Options(), hosts={name: Host(name) for name in listed})
     slurm = Slurm(nodes, default, of_hosts={name: nodes[name] for name in listed})
-    assert (
-        SlurmJobs(SimpleNamespace(cluster=cluster))._resources(Request(["true"], **asked), slurm)[0] == options.split()
-    )
+    assert SlurmJobs(SimpleNamespace(cluster=cluster))._resources(Request(["true"], **asked), slurm)[0] == [
+        "--partition=main",
+        *options.split(),
+    ]
 
 
 def test_an_allocations_nodes(monkeypatch):

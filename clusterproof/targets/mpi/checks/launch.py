@@ -5,7 +5,7 @@ from clusterproof.targets.mpi.cluster import Cluster
 from clusterproof.targets.mpi.diagnosis.traits import has_scratch_space, limits_leave_room
 from clusterproof.targets.mpi.launch.first import HELLO, first_launch
 from clusterproof.targets.mpi.launch.runner import MpiRunner
-from clusterproof.targets.mpi.measured import RankEnvironments
+from clusterproof.targets.mpi.measured import Allocation, RankEnvironments
 from clusterproof.validation.engine import Check, NotChecked, Outcome
 from clusterproof.validation.target import Validation
 
@@ -22,6 +22,8 @@ def check(validation: Validation[MpiRunner]) -> Outcome:
     cluster = validation.runner.cluster
     if not _can_start(cluster):
         raise NotChecked("needs mpi.software")
+    if cluster.survey.slurm and not validation.measured[Allocation].is_known:
+        raise NotChecked("needs slurm.nodes")
     if not validation.runner.workers():
         raise NotChecked("no node is free")
     first = first_launch(validation)

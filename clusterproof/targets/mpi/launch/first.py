@@ -42,13 +42,11 @@ def first_launch(validation: Validation[MpiRunner]) -> FirstLaunch:
     if any(finding.cause == "host-lost" for finding in result.findings):
         raise Failed("a host stopped answering", result.findings)
     hello, world, collectives = [*parts(result, len(jobs)), None, None][:3]
-    if hello and hello.ending == "done" and world:
-        validation.run_early[HELLO.words] = hello
-    # Silence may only be a slow link, so the collectives then run again, with the time that it needs.
-    if collectives and (collectives.ending != "hung" or collectives.findings):
-        validation.run_early[jobs[-1].words] = (
-            replace(collectives, reason="") if result.ending == "done" else collectives
-        )
+    if hello and world:
+        validation.run_early[HELLO.words] = HELLO, hello
+    if collectives:  # a bad exit is the world's to report
+        is_done = result.ending == "done"
+        validation.run_early[jobs[-1].words] = jobs[-1], replace(collectives, reason="") if is_done else collectives
     world = world or replace(result, records=[one for one in result.records if one["kind"] != FINISHED.name])
     return FirstLaunch(replace(world, reason=result.reason) if result.ending == "done" else world, route)
 

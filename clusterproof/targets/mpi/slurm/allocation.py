@@ -3,10 +3,13 @@
 import os
 import re
 import socket
+from collections.abc import Mapping
 
 from clusterproof.hosts.model import Host, HostList
 from clusterproof.hosts.ranges import expand
 from clusterproof.programs.supervisor.slurm import counts_of
+from clusterproof.targets.mpi.measured import Allocation
+from clusterproof.targets.mpi.slurm.nodes import Node
 
 # A step's own variables would mislead the srun that mpiexec calls from it.
 _WITHOUT_THE_STEPS = r'unset $(env | sed -n "s/^\(SLURM_[A-Za-z0-9_]*\)=.*/\1/p"); exec env "$@"'
@@ -45,3 +48,11 @@ def hosts() -> HostList:
 
     nodes = [Host(node, count, local=node == own, prefix=prefix(node)) for node, count in cpus().items()]
     return HostList(sorted(nodes, key=lambda host: not host.local), f"Slurm's job {job_id()}", "Slurm")
+
+
+def among(nodes: Mapping[str, Node]) -> Allocation | None:
+    """What the job has of these hosts. None outside a job, or in one of another cluster."""
+    own = cpus()
+    given = {host: own[node.name] for host, node in nodes.items() if node.name in own}
+    outside = {host: "outside this allocation" for host in nodes if host not in given}
+    return Allocation(outside, given, is_known=True) if given else None

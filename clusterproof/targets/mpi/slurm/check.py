@@ -25,7 +25,7 @@ from clusterproof.validation.engine import Absent, Check, Outcome
 from clusterproof.validation.target import Validation
 
 WAIT_SECONDS = 10  # for idle nodes, from which a job may still be leaving
-MINUTES, LEAST_MINUTES = 60, 5  # to ask for; the allocation ends with the validation
+MINUTES, LEAST_MINUTES, LEAST_IF_QUICK = 60, 15, 5  # to ask for; the allocation ends with the validation
 
 
 def check(validation: Validation[MpiRunner]) -> Outcome:
@@ -51,7 +51,8 @@ def check(validation: Validation[MpiRunner]) -> Outcome:
         why = f"could not check: no node is free ({', '.join(dict.fromkeys(held.busy.values()))})"
         return Outcome(why, findings, inconclusive=True, gaps=gaps, measured=held)
     elif not job:
-        gaps.append(Gap(what="Slurm's nodes", why="none is in the host list; list them, or validate inside salloc"))
+        why = "none is in the host list; list them, or validate inside salloc"
+        gaps.append(Gap(what="Slurm's nodes", why=why, required=True))
     elif any(finding.severity == "fail" for finding in cluster.findings) or len(cluster.facts) < len(cluster.hosts):
         gaps.append(Gap(what="srun", why="an earlier check has failed"))
     else:
@@ -104,30 +105,29 @@ def _allocate(
     cluster: Cluster, slurm: Slurm, facts: Mapping[str, NodeFacts], faulty: set[str] | None
 ) -> tuple[Allocation, str]:
     """Which hosts later checks must leave alone, and the id of the job that holds the others."""
-    nodes, own = slurm.of_hosts, allocation.cpus()
-    if cpus := {host: own[node.name] for host, node in nodes.items() if node.name in own}:
-        outside = [host for host in nodes if host not in cpus]
-        return Allocation(dict.fromkeys(outside, "outside this allocation"), cpus), allocation.job_id()
+    nodes, options = slurm.of_hosts, cluster.options
+    if own := allocation.among(nodes):
+        return own, allocation.job_id()
     running = [host for host, found in facts.items() if set(found["jobs"]) - {allocation.job_id()}]
     busy = dict.fromkeys([*running, *(host for host, node in nodes.items() if node.is_busy)], "busy with Slurm's jobs")
     # No job can start on a faulty node, so the later checks may use it as it is.
     wanted = [host for host in nodes if host not in busy and host not in (faulty or ())]
     if not wanted or (faulty and cluster.head in faulty):
-        return Allocation(busy), ""
+        return Allocation(busy, is_known=True), ""
     partition = slurm.partition(cluster.options.partition)
     busy |= {host: f"not in the partition {partition}" for host in wanted if partition not in nodes[host].partitions}
     if not (names := [nodes[host].name for host in wanted if host not in busy]):
-        return Allocation(busy), ""
-    minutes, wait = MINUTES + math.ceil((cluster.options.soak or 0) / 60), math.ceil(cluster.seconds(WAIT_SECONDS))
-    options = ["--job-name=clusterproof-validate", "--exclusive", f"--nodelist={','.join(names)}"]
-    options += [f"--nodes={len(names)}", f"--immediate={wait}", f"--time={minutes}", f"--time-min={LEAST_MINUTES}"]
-    job, refusal = cluster.client.ask_head(
-        "slurm.allocate", within=3 * WAIT_SECONDS, options=[*options, *cluster.options.for_slurm()], seconds=2 * wait
-    )
+        return Allocation(busy, is_known=True), ""
+    soak, wait = math.ceil((options.soak or 0) / 60), math.ceil(cluster.seconds(WAIT_SECONDS))
+    least = LEAST_IF_QUICK if options.quick else LEAST_MINUTES
+    asked = ["--job-name=clusterproof-validate", f"--partition={partition}", "--exclusive", f"--immediate={wait}"]
+    asked += [f"--nodes={len(names)}", f"--nodelist={','.join(names)}", f"--time={MINUTES + soak}"]
+    asked += [f"--time-min={least + soak}", *options.for_slurm()]
+    job, refusal = cluster.client.ask_head("slurm.allocate", within=3 * WAIT_SECONDS, options=asked, seconds=2 * wait)
     if not job:
         why = f"Slurm gave no allocation: {refusal.splitlines()[-1].removeprefix('salloc: error: ')}"
         busy |= {host: why for host in wanted if host not in busy}
-    return Allocation(busy), job
+    return Allocation(busy, is_known=True), job
 
 
 def _try_srun(

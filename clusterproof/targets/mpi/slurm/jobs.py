@@ -50,7 +50,8 @@ class SlurmJobs(SshJobs):
     @property
     def _slurm(self) -> Slurm | None:
         """Inside an allocation, a second job might wait for the first for ever."""
-        return None if allocation.job_id() else self.cluster.survey.slurm
+        slurm = self.cluster.survey.slurm
+        return None if slurm and allocation.among(slurm.of_hosts) else slurm
 
     def can_do_without(self, request: Request) -> bool:
         return bool(self._slurm) or super().can_do_without(request)
@@ -63,6 +64,8 @@ class SlurmJobs(SshJobs):
                     "this command runs inside an allocation" if allocation.job_id() else f"{cluster.head} has no Slurm"
                 )
                 raise BadInput(f"{asked[0]} is for Slurm, and {why}", "Leave it out.")
+            if cluster.survey.slurm:
+                cluster.measured.add(allocation.among(cluster.survey.slurm.of_hosts))
             return super().submit(submission)
         if slurm.error:
             raise Failed(
@@ -77,13 +80,19 @@ class SlurmJobs(SshJobs):
             node.name: Place(host=host, address=survey.addresses.get(host) or node.name)
             for host, node in slurm.of_hosts.items()
         }
-        step.append(f"--mpi={survey.build.slurm_plugin}")
+        if not (survey.build.is_without_mpi or self._has_default_plugin()):
+            step.append(f"--mpi={survey.build.slurm_plugin}")
         launch["slurm"] = SlurmLaunch(python=survey.build.python, srun=step, known=known)
         launch["leader_is_replaced"] = bool(request.restarts)
         folder = self._make_folder(submission, len(known))
         seconds, options = cluster.seconds(SUBMIT_SECONDS), [*options, *cluster.options.for_slurm()]
         refusal = cluster.client.ask_head(
-            "slurm.submit", within=SUBMIT_SECONDS + 5, folder=folder, options=options, launch=launch, seconds=seconds
+            "slurm.submit",
+            within=2 * SUBMIT_SECONDS + 5,
+            folder=folder,
+            options=options,
+            launch=launch,
+            seconds=seconds,
         )
         if refusal:
             self.remove(submission.id)
@@ -115,6 +124,12 @@ class SlurmJobs(SshJobs):
                 return
             time.sleep(0.5)
 
+    def _has_default_plugin(self) -> bool:
+        """Whether the site has chosen how srun starts MPI. That is then what validation has proven."""
+        words, seconds = ["scontrol", "show", "config"], self.cluster.seconds(ANSWER_SECONDS)
+        config = self.cluster.client.ask_head("slurm.command", words=words, seconds=seconds)[1]
+        return bool(re.search(r"(?m)^MpiDefault *= *(?!none|\(null)\S", config))
+
     def _resources(self, request: Request, slurm: Slurm) -> tuple[list[str], list[str], bool]:
         """The options for sbatch and for the ranks' srun, and whether each rank gets a GPU."""
         cluster, partition = self.cluster, slurm.partition(self.cluster.options.partition)
@@ -125,9 +140,13 @@ class SlurmJobs(SshJobs):
         chosen = listed or every
         # Unless told which or how many, go without a node for which the job would wait until somebody mends it.
         if not (request.workers or request.hosts):
-            working = {host: node for host, node in chosen.items() if node.takes_jobs} or chosen
+            working = {
+                host: node for host, node in chosen.items() if node.takes_jobs and not node.is_reserved
+            } or chosen
             if left_out := [host for host in listed if host not in working]:
-                self.gaps.append(Gap(what=counted(len(left_out), "host"), why="drained or down", hosts=left_out))
+                self.gaps.append(
+                    Gap(what=counted(len(left_out), "host"), why="drained, down or reserved", hosts=left_out)
+                )
             chosen = working
 
         def worker(host: str, node: Node) -> Worker:
@@ -139,12 +158,16 @@ class SlurmJobs(SshJobs):
         counts, uses_gpus = request.place(workers if listed or request.workers else workers[:1], cluster.options.gpus)
         used = [node for node, count in zip(chosen.values(), counts, strict=False) if count]
         excluded = every.keys() - {node.name for node in chosen.values()}
-        options = [f"--ntasks={sum(counts)}", *([f"--exclude={','.join(sorted(excluded))}"] if excluded else [])]
+        options = [
+            f"--partition={partition}",
+            f"--ntasks={sum(counts)}",
+            *([f"--exclude={','.join(sorted(excluded))}"] if excluded else []),
+        ]
         if not uses_gpus and request.per != "slot":
             whole = [f"--nodes={len(used)}", "--exclusive", "--overcommit", "--distribution=cyclic"]
             return [*options, *whole], ["--overcommit"], False
-        share = min(max(node.cpus // node.threads // (node.gpus if uses_gpus else node.cpus), 1) for node in used)
-        cpus = f"--cpus-per-task={share * max(node.threads for node in used)}"
+        cores = [max(node.cpus // node.threads // node.gpus, 1) if uses_gpus else 1 for node in used]
+        cpus = f"--cpus-per-task={min(count * node.threads for count, node in zip(cores, used, strict=True))}"
         options += [cpus, *(["--gpus-per-task=1"] if uses_gpus else [])]
         return (
             [*options, *([] if request.workers else [f"--nodes={len(used)}"])],

@@ -31,8 +31,12 @@ class Node:
         return not re.match(r"down|drain|fail|inval|future|.*\*", self.state)
 
     @property
+    def is_reserved(self) -> bool:
+        return self.state.startswith(("reserved", "maint")) or "$" in self.state
+
+    @property
     def is_busy(self) -> bool:
-        return self.state.startswith(("alloc", "mix", "draining", "failing"))
+        return self.is_reserved or self.state.startswith(("alloc", "mix", "planned", "draining", "failing"))
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ def parse(output: str) -> tuple[dict[str, Node], str]:
 
 
 def find_slurm(cluster: "Cluster") -> Slurm | None:
-    """The head's Slurm. With --local, only one that this machine is a node of, or that an option asks for."""
+    """The head's Slurm, if a host is one of its nodes, or an option asks for it, or the list is just a login node."""
     if cluster.head not in cluster.facts or not cluster.facts[cluster.head]["has_slurm"]:
         return None
     seconds = cluster.seconds(ANSWER_SECONDS)
@@ -81,7 +85,8 @@ def find_slurm(cluster: "Cluster") -> Slurm | None:
             names += [*(one["address"] for one in facts["interfaces"]), facts["hostname"].partition(".")[0]]
         if node := next((by_alias[one.lower()] for one in names if one.lower() in by_alias), None):
             of_hosts[name] = node
-    if cluster.kind == "local" and not (of_hosts or cluster.options.for_slurm()):
+    is_anothers = cluster.kind == "local" or (code == 0 and len(cluster.host_list.hosts) > 1)
+    if is_anothers and not (of_hosts or cluster.options.for_slurm()):
         return None
     error = "" if code == 0 else output.strip() or f"sinfo gave no answer within {seconds:.0f} s"
     return Slurm(nodes, default, error, of_hosts)
