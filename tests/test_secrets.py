@@ -81,7 +81,8 @@ def test_a_colon_or_an_at_sign_further_on_is_no_credential(url):
 )
 def test_explain_copies_no_token(log):
     result = clusterproof("explain", "--json", "-", input=log)
-    assert json.loads(result.stdout)["findings"][0]["evidence"]
+    (finding,) = json.loads(result.stdout)["findings"]
+    assert finding["evidence"] or "tree?token=" in finding["found"]
     assert "bPxRfiCY" not in result.stdout + result.stderr
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from clusterproof.launch import Ending, JobResult, JobSpec
-from clusterproof.programs.probes.together import THEN
+from clusterproof.programs.probes.together import BEGINNING, THEN
 from clusterproof.programs.runtime.records import FINISHED
 
 
@@ -25,14 +25,15 @@ def parts(result: JobResult, count: int) -> list[JobResult]:
     """What each job would have given alone, up to the last one that began. That one gets any failure."""
     found = []
     last = max((record.get("part", 0) for record in result.records), default=0)
+    every = [record for record in result.records if record.get("stage") != BEGINNING]
     for part in range(min(last + 1, count)):
-        records = [one for one in result.records if one.get("part") == part]
+        records = [one for one in every if one.get("part") == part]
         is_finished = bool(result.ranks) and len(FINISHED.of(records)) >= len(result.ranks)
         if is_finished and part < last:
             found.append(JobResult("done", [replace(rank, code=None) for rank in result.ranks], records))
             continue
         # Under MPI one rank may be far ahead of another, so a failure is the first unfinished job's.
-        others = [one for one in result.records if one.get("part", count) > part and one["kind"] != FINISHED.name]
+        others = [one for one in every if one.get("part", count) > part and one["kind"] != FINISHED.name]
         ending: Ending = "failed" if result.ending == "done" else result.ending
         if is_finished and (result.ending == "done" or not result.findings):
             ending = "done"

@@ -15,13 +15,14 @@ from ..runtime import entry, team, workspace
 from ..runtime.records import PART, PROGRESS
 
 THEN = "--then"
+BEGINNING = "starting the next program"
 
 
 def main(arguments: list[str]) -> None:
     parts = [list(words) for is_between, words in groupby(arguments, lambda word: word == THEN) if not is_between]
     for number, (name, *own) in enumerate(parts):
         os.environ[PART] = str(number)
-        PROGRESS.emit({"stage": "starting"})
+        PROGRESS.emit({"stage": BEGINNING})
         if team.is_mpi():
             entry.run(name, own)
             continue

@@ -190,7 +190,7 @@ def started(nodes, chosen, woken=None, /, **options):
     preflight.cluster.node = lambda _: woken
     preflight.held_gpus, preflight.limits, preflight.cluster.autoscaler_status = Counter(), NamespaceLimits(), ""
     team.members, team.start = [Member({"spec": {"nodeName": "new"}}, "", 1, "", False)], lambda _: []
-    team.out_of_reach = dict
+    team.out_of_reach, target.run = dict, lambda _: JobResult("done", [])
     outcome = pods_start(target)
     return outcome, [(gap.what, gap.hosts) for gap in outcome.gaps]
 
@@ -231,7 +231,7 @@ def test_pods_fit_any_quota_and_limit_range_that_leave_room(seed):
         assert request * pods <= hard[asked] and limit * pods <= hard[f"limits.{key}"]
 
 
-TRAINING = JobSpec("training", per="trainer", gpus={"a": 2}, team=True)
+TRAINING = JobSpec("training", per="trainer", gpus={"a": 2, "b": 2, "n1": 1}, team=True)
 # By name: the GPUs of our pods on a and b, the job, the host and local rank of each rank, and which gaps are required.
 RANKS = {
     "one for each host": ((2, 2), JobSpec("any"), [("a", 0), ("b", 0)], []),

@@ -231,7 +231,7 @@ def test_without_mpi4py_the_library_itself_is_proven(tmp_path):
 
 def test_ranks_that_share_a_core_may_take_longer_over_a_large_message(monkeypatch):
     target, jobs = open_cluster("local", True, Options()), []
-    monkeypatch.setattr(target.runner, "workers", lambda: [Worker("a", 3, 0, False, None)])
+    monkeypatch.setattr(target.runner, "workers", lambda: [Worker("a", 3, 0, [], None)])
     monkeypatch.setattr(target, "run", lambda job: jobs.append(job) or JobResult("done", [], [], ""))
     collectives.check(target)
     target.findings += a_cpu_for_each_rank({"a": 3}, {"a": 2})

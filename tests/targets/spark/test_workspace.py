@@ -33,7 +33,7 @@ EXECUTOR = {
     "kind": "executor",
     "python": "3.12.3",
     "interpreter": "python",
-    "tensorflow": False,
+    "frameworks": [],
     "gpus": [],
     "host_gpus": 0,
 }
@@ -169,7 +169,9 @@ def test_a_missing_profile_and_a_refused_token(service):
 
 def test_without_tensorflow_no_training_is_proven(service):
     report = validate(quick=False, workers=2)
-    assert report["verdict"] == "inconclusive" and "no TensorFlow on a and b" in report["checks"][-1]["summary"]
+    assert (
+        report["verdict"] == "inconclusive" and "no TensorFlow or PyTorch on a and b" in report["checks"][-1]["summary"]
+    )
     assert [gap["what"] for gap in validate(quick=False)["not_checked"]] == ["spark.collectives", "training"]
 
 
@@ -180,7 +182,7 @@ def test_an_executor_that_the_stage_passed_over_is_not_called_checked(service):
 
 
 def test_training_on_the_cpu_fails_where_spark_gave_the_task_a_gpu(service):
-    tasks = [record | {"gpus": ["0"], "tensorflow": True} for record in HEALTHY]
+    tasks = [record | {"gpus": ["0"], "frameworks": ["tensorflow"]} for record in HEALTHY]
     two = {"size": [2] * 3, "batch": [4] * 3, "kind": ["training"] * 3, "steps_per_second": [9.0] * 3}
     service.execute = lambda *_: (logs([*tasks, *team(**two)[:2]], gpus=1), "")
     assert named(validate(quick=False)) == [("tensorflow-sees-no-gpu", ["a", "b"])]
@@ -194,7 +196,7 @@ def test_a_cluster_that_has_lost_nodes_is_not_proven(service):
 
 
 def test_gpus_that_were_asked_for_and_given_to_no_task_are_not_proven(service):
-    tasks = [record | {"gpus": ["0"], "host_gpus": 4, "tensorflow": True} for record in HEALTHY]
+    tasks = [record | {"gpus": ["0"], "host_gpus": 4, "frameworks": ["tensorflow"]} for record in HEALTHY]
     service.execute = lambda *_: (logs(tasks, gpus=1), "")
     report = validate(gpus=4)
     assert (report["verdict"], report["not_checked"][-1]["what"]) == ("inconclusive", "4 GPUs a worker")
