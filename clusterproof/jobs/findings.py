@@ -11,7 +11,7 @@ from typing import Any
 from clusterproof.common.errors import BadInput
 from clusterproof.diagnose import hangs
 from clusterproof.diagnose.blame import error_text, first_errors, is_secondary, rank_name
-from clusterproof.diagnose.causes import catalogue
+from clusterproof.diagnose.causes import finding_of
 from clusterproof.diagnose.endings import findings_of
 from clusterproof.diagnose.matching import certain_cause
 from clusterproof.diagnose.reading import first_error
@@ -97,20 +97,12 @@ def _with_the_first_marked(failures: Sequence[Raised]) -> list[Raised]:
     return [{**first, "is_first": True, "at": began}, *alike]
 
 
-def _finding(cause: str, hosts: Sequence[str], found: str, evidence: Sequence[str] = (), fix: str = "") -> Finding:
-    known = catalogue().get(cause)
-    expected, usual = (known.expected, known.fix) if known else ("every worker to start", "Start from what was found.")
-    return Finding(
-        cause=cause, hosts=sorted(set(hosts)), found=found, expected=expected, fix=fix or usual, evidence=list(evidence)
-    )
-
-
 @rule("host-lost")
 def leader_stayed(host: str, ending: Ending | None) -> Iterator[Finding]:
     """Report a job whose leader ended and left no record of how."""
     if not ending:
         fix = f"See whether {host} has rebooted, or ends a user's processes at logout (logind's KillUserProcesses)."
-        yield _finding("host-lost", [host], f"the job's leader on {host} is gone, and did not say why", fix=fix)
+        yield finding_of("host-lost", [host], f"the job's leader on {host} is gone, and did not say why", fix=fix)
 
 
 @rule("host-lost", "rank-frozen", "time-limit-reached", "workers-never-meet")
@@ -118,17 +110,17 @@ def hosts_stayed(ending: Ending, hosts: Sequence[str], timeout: float | None) ->
     """Report the endings that the leader saw for itself."""
     if lost := sorted(ending["lost"]):
         evidence = [f"{host}: {ending['lost'][host]}" for host in lost[:6]]
-        yield _finding("host-lost", lost, f"{listing(lost)} stopped answering during your job", evidence)
+        yield finding_of("host-lost", lost, f"{listing(lost)} stopped answering during your job", evidence)
     elif absent := ending["absent"]:
         known = certain_cause(ending["launcher"])
         cause = known.id if known else "workers-never-meet"
-        yield _finding(cause, absent, f"no worker started on {listing(absent)}", excerpt(ending["launcher"]))
+        yield finding_of(cause, absent, f"no worker started on {listing(absent)}", excerpt(ending["launcher"]))
     elif ending["timed_out"] or (ending["frozen"] and not ending["failures"]):
         if frozen := sorted(set(ending["frozen"])):
-            yield _finding("rank-frozen", frozen, f"the job's processes on {listing(frozen)} do not run")
+            yield finding_of("rank-frozen", frozen, f"the job's processes on {listing(frozen)} do not run")
         if ending["timed_out"]:
             found = f"your job reached its time limit of {timeout:g} s"
-            yield _finding("time-limit-reached", hosts, found, hangs.places(ending.get("samples", [])))
+            yield finding_of("time-limit-reached", hosts, found, hangs.places(ending.get("samples", [])))
 
 
 @rule("gpu-missing", "requirements-not-installed", "share-full", "host-lost", "unknown")
@@ -139,7 +131,7 @@ def hosts_got_ready(failures: Sequence[Raised]) -> Iterator[Finding]:
         hosts = [one["host"] for one in own if one["error"] == first["error"]]
         cause = next((cause for text, cause in _SETUP_CAUSES.items() if first["error"].startswith(text)), "unknown")
         fix = "It was evicted, deleted or shut down. With --restarts the job goes on." if cause == "host-lost" else ""
-        yield _finding(
+        yield finding_of(
             cause, hosts, f"on {listing(sorted(set(hosts)))}: {first['error']}", excerpt(first["traceback"]), fix
         )
 
@@ -156,7 +148,7 @@ def files_were_sent(first: Sequence[Raised], why_not_sent: Callable[[str], str])
                 found = (
                     f"{rank_name([error])} on {error['host']} needs {path}, which is on this machine and was not sent"
                 )
-                yield _finding("file-not-sent", [one["host"] for one in first], found, excerpt(text), fix)
+                yield finding_of("file-not-sent", [one["host"] for one in first], found, excerpt(text), fix)
                 return
 
 
@@ -167,9 +159,11 @@ def modules_are_installed(first: Sequence[Raised], has_module: Mapping[str, bool
     for module in (name for error in first[:1] if lacking for name in MISSING_MODULE.findall(last_words(error))[:1]):
         evidence = excerpt(error_text(first[0]))[-4:-1]
         if len(lacking) == len(has_module):
-            yield _finding("module-not-installed", lacking, f"no worker's Python has the module {module}", evidence)
+            yield finding_of("module-not-installed", lacking, f"no worker's Python has the module {module}", evidence)
         else:
-            yield _finding("python-env-differs", lacking, f"only {listing(lacking)} lack the module {module}", evidence)
+            yield finding_of(
+                "python-env-differs", lacking, f"only {listing(lacking)} lack the module {module}", evidence
+            )
 
 
 def _why_not_sent(job: Job, path: str) -> str:

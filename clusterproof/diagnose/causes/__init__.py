@@ -2,12 +2,14 @@
 
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from clusterproof.report.model import Finding
 
 
 class Signature(BaseModel):
@@ -76,3 +78,12 @@ class Cause(BaseModel):
 def catalogue() -> dict[str, Cause]:
     files = sorted(Path(__file__).parent.glob("*.toml"))
     return {file.stem: Cause(id=file.stem, **tomllib.loads(file.read_text(encoding="utf-8"))) for file in files}
+
+
+def finding_of(cause: str, hosts: Sequence[str], found: str, evidence: Sequence[str] = (), fix: str = "") -> Finding:
+    """A failure with what the catalogue expects, and with its fix unless another is given."""
+    known = catalogue().get(cause)
+    expected, usual = (known.expected, known.fix) if known else ("every worker to start", "Start from what was found.")
+    return Finding(
+        cause=cause, hosts=sorted(set(hosts)), found=found, expected=expected, fix=fix or usual, evidence=list(evidence)
+    )

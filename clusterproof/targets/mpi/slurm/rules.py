@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 
 from clusterproof.common.compare import grouped
-from clusterproof.diagnose.causes import catalogue
+from clusterproof.diagnose.causes import finding_of
 from clusterproof.jobs.client import JobState
 from clusterproof.programs.probes.agent.slurm import NodeFacts
 from clusterproof.report.findings import excerpt, rule
@@ -18,25 +18,18 @@ CLOCKS_WARN, CLOCKS_FAIL = 10, 100
 _MUNGED_IS_DOWN = re.compile("Failed to (access|connect)|does not answer")
 
 
-def _finding(cause: str, hosts: Sequence[str], found: str, fix: str = "", evidence: Sequence[str] = ()) -> Finding:
-    known = catalogue()[cause]
-    return Finding(
-        cause=cause, hosts=list(hosts), found=found, expected=known.expected, fix=fix or known.fix, evidence=[*evidence]
-    )
-
-
 def _stopped(daemon: str, hosts: list[str], evidence: Sequence[str] = ()) -> Finding:
     fix = (
         f"On {listing(hosts)}, run `systemctl restart {daemon}`. If it stops again, `journalctl -u {daemon}` says why."
     )
-    return _finding("slurm-daemon-down", hosts, f"{daemon} does not run on {listing(hosts)}", fix, evidence)
+    return finding_of("slurm-daemon-down", hosts, f"{daemon} does not run on {listing(hosts)}", evidence, fix)
 
 
 @rule("slurm-daemon-down")
 def slurm_is_installed(head: str, is_found: bool) -> Iterator[Finding]:
     if not is_found:
         found = f"the inventory sets slurm_enabled, and {head} has no Slurm that is set up"
-        yield _finding("slurm-daemon-down", [head], found, "Run: ansible-playbook site.yml --tags slurm")
+        yield finding_of("slurm-daemon-down", [head], found, fix="Run: ansible-playbook site.yml --tags slurm")
 
 
 @rule("slurm-daemon-down")
@@ -45,7 +38,7 @@ def controller_answers(error: str, head: str, controller: str) -> Iterator[Findi
         yield _stopped("munge", [head], excerpt(error, 2))
     elif error:
         fix = f"On {controller}, run `systemctl restart slurmctld`, and read its log. It must be reached on port 6817."
-        yield _finding("slurm-daemon-down", [controller], f"slurmctld does not answer {head}", fix, excerpt(error, 2))
+        yield finding_of("slurm-daemon-down", [controller], f"slurmctld does not answer {head}", excerpt(error, 2), fix)
 
 
 @rule("slurm-daemon-down")
@@ -64,9 +57,9 @@ def one_munge_key(errors: Mapping[str, str], head: str) -> Iterator[Finding]:
         if len(hosts) == len(errors) - 1 > 1:
             found = f"the munge key of {head} is refused by every other host"
             fix = "Give every host one /etc/munge/munge.key, and restart munge and Slurm's daemons where it changed."
-            yield _finding("munge-key-differs", [head], found, fix)
+            yield finding_of("munge-key-differs", [head], found, fix=fix)
         else:
-            yield _finding("munge-key-differs", hosts, f"the munge key of {listing(hosts)} is not that of {head}")
+            yield finding_of("munge-key-differs", hosts, f"the munge key of {listing(hosts)} is not that of {head}")
 
 
 @rule("clock-differs")
@@ -80,7 +73,7 @@ def one_clock(offsets: Mapping[str, float]) -> Iterator[Finding]:
         if abs(offset - usual) >= spread / 2:
             way = "ahead of" if offset > usual else "behind"
             found = f"the clock of {host} is {abs(offset - usual):,.0f} s {way} the others'"
-            finding = _finding("clock-differs", [host], found, f"On {host}, run: timedatectl set-ntp true")
+            finding = finding_of("clock-differs", [host], found, fix=f"On {host}, run: timedatectl set-ntp true")
             yield finding.model_copy(update={"severity": "fail" if spread >= CLOCKS_FAIL else "warn"})
 
 
@@ -96,7 +89,7 @@ def one_conf(confs: Mapping[str, Sequence[str]], head: str) -> Iterator[Finding]
             evidence += [f"only on {other}: {line}" for line in usual if lines and line not in lines][:3]
             found = f"slurm.conf on {listing(hosts)} {f'differs from that on {other}' if lines else 'is missing'}"
             fix = f"Copy it from {other}, and restart Slurm's daemons on {listing(hosts)}."
-            yield _finding("slurm-conf-differs", hosts, found, fix, evidence)
+            yield finding_of("slurm-conf-differs", hosts, found, evidence, fix)
 
 
 @rule("slurm-node-overstated")
@@ -110,7 +103,7 @@ def nodes_have_what_is_promised(nodes: Mapping[str, Node], facts: Mapping[str, N
         gpus = [("GPUs", node.gpus, real["gpus"])] if not node.takes_jobs or not real["has_slurmd"] else []
         if over := [f"{said} {unit}, and it has {has}" for unit, said, has in [*sizes, *gpus] if said > has]:
             evidence = [] if node.takes_jobs else [f"{node.name} is {node.state}: {node.reason}"]
-            yield _finding("slurm-node-overstated", [host], f"slurm.conf gives {host} {'; '.join(over)}", "", evidence)
+            yield finding_of("slurm-node-overstated", [host], f"slurm.conf gives {host} {'; '.join(over)}", evidence)
 
 
 @rule("slurm-node-unavailable")
@@ -121,7 +114,7 @@ def nodes_take_jobs(nodes: Mapping[str, Node]) -> Iterator[Finding]:
         found = f"Slurm has {listing(hosts)} as {state.rstrip('*')}{silent}. Its reason: {reason}"
         names = ",".join(nodes[host].name for host in hosts)
         fix = f"Mend that, and run as root: scontrol update NodeName={names} State=RESUME"
-        yield _finding("slurm-node-unavailable", hosts, found, fix)
+        yield finding_of("slurm-node-unavailable", hosts, found, fix=fix)
 
 
 @rule("launcher-library-mismatch")
@@ -149,15 +142,17 @@ def slurm_let_it_run(state: JobState, ended: str, said: str) -> Iterator[Finding
     why, job = last_word(said), f"Slurm's job {state.slurm_id}"
     if ended == "TIMEOUT" or why == "TIME LIMIT":
         fix = "Ask for more with --timeout, or for another --partition: `sinfo -o '%P %L %l'` lists the limits."
-        yield _finding("time-limit-reached", state.hosts, f"{job} reached its time limit", fix)
+        yield finding_of("time-limit-reached", state.hosts, f"{job} reached its time limit", fix=fix)
     elif (ended == "NODE_FAIL" or why == "NODE FAILURE") and not state.ending:
-        yield _finding("host-lost", [], f"{job} lost one of {listing(state.hosts)}", "`sinfo -R` names the node.")
+        yield finding_of("host-lost", [], f"{job} lost one of {listing(state.hosts)}", fix="`sinfo -R` names the node.")
     elif why not in ("", "NODE FAILURE") or ended == "PREEMPTED":
         found = f"{job} was ended by {(why or 'preemption').lower()}"
-        yield _finding("job-cancelled", state.hosts, found, "With --restarts, the job waits in the queue and goes on.")
+        yield finding_of(
+            "job-cancelled", state.hosts, found, fix="With --restarts, the job waits in the queue and goes on."
+        )
     elif not state.job["places"] and not said and ended == "FAILED":
         fix = "Mount the share on every node, or name one that they have with --share."
-        yield _finding("share-not-mounted", [], f"{job} failed before it could write to {state.folder}", fix)
+        yield finding_of("share-not-mounted", [], f"{job} failed before it could write to {state.folder}", fix=fix)
     elif not state.ending:
         found = f"{job} has ended as {ended}, and its leader did not say why"
         fix = f"Read {state.folder}/leader.log, and `scontrol show job {state.slurm_id}` while Slurm remembers it."
