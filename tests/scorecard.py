@@ -19,7 +19,7 @@ class Scorecard:
         right_host = None if hosts is None else bool(mine) and sorted(mine[0]["hosts"]) == sorted(hosts)
         marks = (bool(mine or others), right_cause, right_host, repaired)
         self.rows.append((report["target"]["kind"], cause, form, marks, report["seconds"]))
-        assert False not in marks, (marks, report["findings"])
+        assert False not in marks, f"{marks} {report['findings']}"
 
     def table(self):
         table = Table(
