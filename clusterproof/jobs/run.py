@@ -147,7 +147,8 @@ class Run:
             results = sorted(target.jobs.results(state.id), key=lambda result: result.entry.size)
             totals = accumulate(result.entry.size for result in results)
             small = [result for result, total in zip(results, totals, strict=True) if total <= FETCHED_BYTES]
-            fetched = fetch(target.jobs, state.id, small, into)
+            with self.terminal.running("Fetching its files"):
+                fetched = fetch(target.jobs, state.id, small, into)
         except Disconnected:
             raise
         except (OSError, CouldNotCheck) as error:

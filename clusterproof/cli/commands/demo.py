@@ -42,7 +42,8 @@ def demo(
         local = Selection("local", True)
         output.finish(prove(local.open(options), terminal, patience=patience, command=local.command(options)))
     terminal.say("Booting three bare Debian hosts", "bold")
-    control.up(Lab(), terminal.say, ends_with_us=True)
+    with terminal.running("Starting the lab"):
+        control.up(Lab(), terminal.say, ends_with_us=True)
     try:
         terminal.say("\nRunning site.yml", "bold")
         provision(INVENTORY, terminal)

@@ -29,7 +29,8 @@ def destroy(
         if not output.confirm(f"Delete {counted(len(plan.to_delete), 'resource')} of stack {stack}?", yes):
             say("Nothing was deleted.")
             raise typer.Exit(1)
-        deployment.destroy(say, plan)
+        with output.terminal.running("Deleting"):
+            deployment.destroy(say, plan)
     else:
         say(f"Stack {stack} has nothing to delete.")
     for resource in [*plan.storage, *plan.retained, *plan.protected]:

@@ -23,13 +23,16 @@ def up(
     from clusterproof.common.errors import BadInput, CouldNotCheck
     from clusterproof.lab import control
     from clusterproof.lab.layout import INVENTORY, RELEASES, Lab
+    from clusterproof.report.terminal import Terminal
 
     debians = tuple(release.strip() for release in debian.split(","))
     if set(debians) - set(RELEASES):
         raise BadInput(f"--debian {debian}: the lab has Debian {' and '.join(RELEASES)}")
     if (vm or qemu) and platform.machine() != "x86_64":
         raise CouldNotCheck("--vm needs an x86-64 machine", "Leave it out to use containers.")
-    started = control.up(Lab(nodes, slots, "qemu" if qemu else "uml" if vm else "container", debians), typer.echo)
+    terminal = Terminal()
+    with terminal.running("Starting the lab"):
+        started = control.up(Lab(nodes, slots, "qemu" if qemu else "uml" if vm else "container", debians), terminal.say)
     typer.echo(f"{nodes} bare {started.machine} hosts are up. Their inventory is {INVENTORY}")
     typer.echo("Next: clusterproof up --lab")
 
@@ -59,8 +62,10 @@ def start(host: Host) -> None:
     """Boot a host that is off."""
     from clusterproof.lab import control
     from clusterproof.lab.layout import Lab
+    from clusterproof.report.terminal import Terminal
 
-    control.power(Lab.load().node(host), on=True)
+    with Terminal().running(f"Booting {host}"):
+        control.power(Lab.load().node(host), on=True)
 
 
 @lab.command()

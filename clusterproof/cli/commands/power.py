@@ -13,13 +13,16 @@ def stop(stack: flags.TheStack, yes: flags.Yes = False) -> None:
 
     output = Output()
     say = output.terminal.say
-    power = Power(stack, say)
-    if work := power.running_work():
+    with output.terminal.running("Looking for running work"):
+        power = Power(stack, say)
+        work = power.running_work()
+    if work:
         say("\n  ".join(["Stopping would end:", *work]), "yellow")
         if not output.confirm(f"Stop stack {stack} anyway?", yes):
             say("Nothing was stopped.")
             raise typer.Exit(1)
-    power.stop()
+    with output.terminal.running("Stopping"):
+        power.stop()
     say("\n  ".join(["What still costs money:", *dict.fromkeys(power.billed)]))
     say(f"To bring it back: clusterproof start --stack {stack}")
 
@@ -30,4 +33,6 @@ def start(stack: flags.TheStack, yes: flags.Yes = False) -> None:
     from clusterproof.provision.power import Power
     from clusterproof.report.terminal import Terminal
 
-    Power(stack, Terminal().say).start()
+    terminal = Terminal()
+    with terminal.running("Starting"):
+        Power(stack, terminal.say).start()

@@ -75,8 +75,9 @@ def _update(stack: str, output: "Output", yes: bool, patience: float) -> None:
             "the cluster is stopped, and Azure cannot update a stopped cluster",
             f"Run: clusterproof start --stack {stack}",
         )
-    deployment.refresh(terminal.say)
-    changes, losses = deployment.preview(terminal.say)
+    with terminal.running("Previewing the update"):
+        deployment.refresh(terminal.say)
+        changes, losses = deployment.preview(terminal.say)
     for loss in losses:
         terminal.say(f"DATA LOSS  {loss}", "bold red")
     if plan.verdict == "inconclusive":
@@ -87,7 +88,8 @@ def _update(stack: str, output: "Output", yes: bool, patience: float) -> None:
         terminal.say("Nothing was changed.")
         raise typer.Exit(1)
     try:
-        deployment.up(terminal.say)
+        with terminal.running("Updating"):
+            deployment.up(terminal.say)
     except ClusterproofError:
         _diagnose(stack, terminal, patience)
         raise
