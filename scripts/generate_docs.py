@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_origin
@@ -62,18 +63,42 @@ def flag_table(options: Iterable[Any]) -> str:
     return table(["Flag", "Meaning"], ([f"`{name}`", meaning(option)] for name, option in names))
 
 
-def commands(command: Any, words: str) -> Iterator[str]:
+def leaves(command: Any, words: str) -> Iterator[tuple[str, Any]]:
     for name, child in sorted(getattr(command, "commands", {}).items()):
-        yield from commands(child, f"{words} {name}")
+        yield from leaves(child, f"{words} {name}")
     if not hasattr(command, "commands"):
+        yield words, command
+
+
+def options_of(command: Any) -> dict[tuple[str, str], Any]:
+    """Its flags by name and help, since two commands may give one name different meanings."""
+    return {(p.opts[0], p.help): p for p in command.params if p.param_type_name == "option" and not p.hidden}
+
+
+def commands(top: Any) -> Iterator[str]:
+    """A flag that several commands take is explained once."""
+    found = dict(leaves(top, "clusterproof"))
+    targets = {
+        key: option for key, option in options_of(found["clusterproof validate"]).items() if option.name in TARGET_FLAGS
+    }
+    uses = Counter(key for command in found.values() for key in options_of(command))
+    shared = {key: option for command in found.values() for key, option in options_of(command).items() if uses[key] > 1}
+    yield "## Target flags\n\nGive one of the first eight. The others say how to reach it."
+    yield flag_table(targets.values())
+    yield "## Shared flags"
+    yield flag_table(option for key, option in shared.items() if key not in targets)
+    yield "## Commands"
+    for words, command in found.items():
         arguments = [p.metavar or p.name.upper() for p in command.params if p.param_type_name == "argument"]
-        options = [p for p in command.params if p.param_type_name == "option" and not p.hidden]
         yield f"### {' '.join([words, *arguments])}\n\n{re.sub(r'(?m)^ +', '', command.help or '')}"
-        if {option.name for option in options} >= TARGET_FLAGS.keys():
-            yield "It takes the [target flags](#target-flags)."
-            options = [option for option in options if option.name not in TARGET_FLAGS]
-        if options:
-            yield flag_table(options)
+        options, names = options_of(command), []
+        if options.keys() >= targets.keys():
+            options = {key: option for key, option in options.items() if key not in targets}
+            names = ["the [target flags](#target-flags)"]
+        if names := names + [f"`{key[0]}`" for key in options if key in shared]:
+            yield f"Takes {', '.join(names)}."
+        if own := [option for key, option in options.items() if key not in shared]:
+            yield flag_table(own)
 
 
 def role_variables() -> Iterator[list[str]]:
@@ -86,7 +111,7 @@ def role_variables() -> Iterator[list[str]]:
             yield [f"`{name}`", f"`{default}`" if default and "{{" not in default else "", option["description"]]
 
 
-def config_keys(key: str, targets: list[str], field: FieldInfo) -> Iterator[list[str]]:
+def config_keys(key: str, field: FieldInfo) -> Iterator[list[str]]:
     """The row of a key, and those of the keys below it."""
     sections, value = sections_in(field.annotation), field.default
     if field.is_required():
@@ -95,25 +120,25 @@ def config_keys(key: str, targets: list[str], field: FieldInfo) -> Iterator[list
         default = ""
     else:
         default = "`" + json.dumps(value, default=str).strip('"') + "`"
-    yield [f"`{key}`", ", ".join(targets), default, field.description or ""]
+    yield [f"`{key}`", default, field.description or ""]
     steps: dict[object, str] = {dict: ".NAME.", list: "[]."}
     step = steps.get(get_origin(field.annotation), ".")
     for section in sections:
         for inner in section.model_fields.values():
-            yield from config_keys(f"{key}{step}{inner.alias}", targets, inner)
+            yield from config_keys(f"{key}{step}{inner.alias}", inner)
 
 
 def reference() -> Iterator[str]:
-    top: Any = typer.main.get_command(app)
-    yield f"# Reference\n\n{NOTICE}\n\n## Target flags\n\nGive one of the first eight. The others say how to reach it."
-    yield flag_table(option for option in top.commands["validate"].params if option.name in TARGET_FLAGS)
-    yield "## Commands"
-    yield from commands(top, "clusterproof")
+    yield f"# Reference\n\n{NOTICE}"
+    yield from commands(typer.main.get_command(app))
     yield "## Role variables\n\nSet them in the inventory. See [MPI clusters](mpi.md)."
     yield table(["Variable", "Default", "Meaning"], role_variables())
     yield "## Stack config keys\n\nEach is `clusterproof:KEY` in `Pulumi.STACK.yaml`; see the targets' pages."
-    rows = [row for key, (targets, field) in top_level_fields().items() for row in config_keys(key, targets, field)]
-    yield table(["Key", "Targets", "Default", "Meaning"], [["`target`", "", "required", TARGET], *rows])
+    rows = defaultdict(list, {"every target": [["`target`", "required", TARGET]]})
+    for key, (targets, field) in top_level_fields().items():
+        rows[" and ".join(targets)] += config_keys(key, field)
+    for title, keys in rows.items():
+        yield f"### For {title}\n\n{table(['Key', 'Default', 'Meaning'], keys)}"
 
 
 def pages() -> dict[Path, str]:

@@ -59,7 +59,8 @@ def test_a_misspelt_mpi_prefix_removes_nothing():
 def test_plan_shows_a_removal_and_it_waits_for_the_packages_that_follow(tmp_path):
     on("node3", "mkdir -p /srv/mpi/bin /srv/mpi/lib; cp /bin/true /srv/mpi/bin/mpiexec; touch /srv/mpi/lib/libmpi.so")
     inventory = inventory_with(tmp_path, [*NODES[:2], "node3 mpi_runtime_mpi_prefix=/srv/mpi"])
-    assert "would Remove mpich  (node3)" in succeeds("plan", "-i", inventory)
+    planned = succeeds("plan", "-i", inventory)
+    assert "would Remove mpich  (node3)" in planned and "members" not in planned
     absent = '{"mpi_runtime_packages": ["no-such-package"]}'
     output = playbook("--tags", "runtime", "--limit", "node3", "-e", absent, inventory=inventory, code=2)
     assert "no-such-package" in output and works_on("node3", HAS_MPICH)
