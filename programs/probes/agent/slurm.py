@@ -20,6 +20,7 @@ from ...supervisor.records import LEADER_LOG, PROGRAMS, SLURM, Launch, SlurmJob
 from ...supervisor.slurm import LAUNCH
 
 _CONFS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+_RIGHT_KEY = (0, 15, 16, 17)  # unmunge's exit codes: good, expired, from the future, seen before
 _held: list[subprocess.Popen[bytes]] = []
 
 
@@ -69,7 +70,7 @@ def facts(heads_credential: str, seconds: float) -> NodeFacts:
 def _munge_error(given: str, seconds: float) -> str:
     script = 'echo "$0" | unmunge >/dev/null' if given else "munge --no-input >/dev/null"
     code, output = run(["sh", "-c", script, given], seconds)
-    return "" if code == 0 else output.strip() or "munged does not answer"
+    return "" if code in _RIGHT_KEY else output.strip() or "munged does not answer"
 
 
 def submit(folder: str, options: list[str], launch: Launch, seconds: float) -> str:

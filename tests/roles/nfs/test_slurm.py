@@ -31,5 +31,6 @@ def test_it_is_proven():
     assert named(report_of("validate", "--lab", "--quick"), "fail") == []
 
 
-def test_a_clock_that_differs(scorecard):
-    inject_and_score(scorecard, "clock-differs", "ten-minutes", ["node2"], "--only=slurm.nodes")
+@pytest.mark.parametrize("form", ["ahead", "behind"])
+def test_a_clock_that_differs(scorecard, form):
+    inject_and_score(scorecard, "clock-differs", form, ["node2"], "--only=slurm.nodes")
