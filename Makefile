@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without bytecode, every start of TensorFlow, Ansible or an SDK would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint docs bench test-mpi test-nfs test-kubernetes test-databricks test-stacks test-gpu test-faults test-all
+.PHONY: install demo test test-slow lint docs bench test-mpi test-nfs test-kubernetes test-databricks test-stacks test-gpu test-faults test-all
 
 install: .venv/.dev
 
@@ -19,6 +19,9 @@ demo: .venv/.base
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'slow and not lab'
 
 lint: install
 	$(BIN)/ruff check .
@@ -60,7 +63,7 @@ test-faults: install
 	$(BIN)/python -m pytest -m faults
 
 test-all: install
-	$(MAKE) --keep-going --jobs 1 lint test test-stacks test-kubernetes test-databricks test-mpi test-nfs
+	$(MAKE) --keep-going --jobs 1 lint test test-slow test-stacks test-kubernetes test-databricks test-mpi test-nfs
 
 .venv/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'

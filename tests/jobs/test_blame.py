@@ -8,6 +8,8 @@ import pytest
 from tests.jobs import runs
 from tests.support import clusterproof, metrics, named
 
+pytestmark = pytest.mark.slow
+
 LOCAL = ["--local"]
 CAUGHT = "import sys, traceback\ntry: import apex\nexcept ImportError: traceback.print_exc()\n"
 

@@ -5,6 +5,8 @@ import shlex
 import subprocess
 import zipfile
 
+import pytest
+
 from clusterproof.common.options import Options
 from clusterproof.jobs import run as run_command
 from clusterproof.jobs.request import Request
@@ -12,6 +14,8 @@ from clusterproof.report.terminal import Terminal
 from clusterproof.selection import Selection
 from tests.jobs import runs
 from tests.support import COMMAND, clusterproof, metrics, named, wait_until
+
+pytestmark = pytest.mark.slow
 
 LOCAL = ["--local"]
 

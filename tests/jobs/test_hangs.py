@@ -9,6 +9,8 @@ from tests.jobs import hangs
 from tests.jobs.runs import run
 from tests.support import COMMAND, metrics, named
 
+pytestmark = pytest.mark.slow
+
 LOCAL = ["--local"]
 # Counts what looking could disturb: an interrupted call, a handler that runs, a changed mask.
 DELICATE = """

@@ -9,6 +9,8 @@ import pytest
 from tests.jobs import runs
 from tests.support import clusterproof, metrics, named, processes_with, wait_until
 
+pytestmark = pytest.mark.slow
+
 LOCAL, TWO = ["--local"], ["--workers=2"]
 
 

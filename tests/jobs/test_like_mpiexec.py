@@ -11,6 +11,8 @@ import pytest
 
 from tests.support import clusterproof
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 MPI = "import os, sys; from mpi4py import MPI; world = MPI.COMM_WORLD; rank = world.rank\n"
 SCRIPT = MPI + "import helper; print(__name__, os.path.basename(__file__), sys.argv, helper.N, sorted(globals()))"

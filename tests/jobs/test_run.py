@@ -20,6 +20,7 @@ def test_arguments_files_and_variables_arrive(tmp_path):
     runs.assert_arguments_files_and_variables_arrive(["--local", "--workers=3"], tmp_path, 3)
 
 
+@pytest.mark.slow
 def test_the_example_resumes_and_ends_with_an_unbroken_runs_weights(tmp_path, tmp_path_factory):
     runs.assert_the_example_resumes(TWO, tmp_path, 2, tmp_path_factory.mktemp("saved"))
 
@@ -28,6 +29,7 @@ def test_deaths_are_the_jobs_own(tmp_path):
     runs.assert_deaths_are_the_jobs_own(TWO, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("last", "says"),
     [
@@ -45,6 +47,7 @@ def test_an_mpi_rank_that_fails_does_not_wait_for_its_peers(tmp_path, last, says
     assert (says in report["findings"][0]["found"], metrics(report, "run")["first_to_fail"]["rank"]) == (True, 1)
 
 
+@pytest.mark.slow
 def test_each_worker_has_its_own_gpu_and_pytorch_sees_them_as_under_torchrun(tmp_path, tmp_path_factory):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").write_text("from . import _C")
@@ -160,6 +163,7 @@ def test_ctrl_c_gives_time_to_save_and_brings_the_files_home(tmp_path):
     assert (process.returncode, (tmp_path / "model-0").read_text()) == (130, "weights")
 
 
+@pytest.mark.slow
 def test_a_time_out_gives_time_to_save_but_no_more_than_the_grace_period(tmp_path):
     report = runs.run(["--local", "--timeout=3"], tmp_path, "python", "-c", runs.SAVES_ON_SIGTERM)[0]
     assert (named(report, "fail"), (tmp_path / "model-0").exists()) == ([("time-limit-reached", ["localhost"])], True)

@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import ExitStack
 
+import pytest
 from clusterproof.programs.probes.collectives import COLLECTIVE
 from clusterproof.programs.probes.links import CALL, LINK
 from clusterproof.programs.probes.patterns import MISMATCH
@@ -57,6 +58,7 @@ def test_every_two_hosts_are_called_and_timed_once_though_one_has_two_ranks(tmp_
     assert not MISMATCH.of(emitted)
 
 
+@pytest.mark.slow
 def test_tensorflows_collectives_are_right_and_one_wrong_element_is_seen(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WRONG_ALLTOALL)
     operations = ["Bcast", "Allgather", "Allreduce", "Alltoall"]

@@ -114,6 +114,7 @@ def test_a_stopped_host(tmp_path):
     assert (report["verdict"], named(report)) == ("inconclusive", [("ssh-not-unattended", ["gone"])])
 
 
+@pytest.mark.slow
 def test_a_hang_becomes_a_finding_and_leaves_no_rank(tmp_path):
     env = sabotage(tmp_path, "collectives", "Reduce", "time.sleep(3600)")
     report = report_of("validate", "--local", "--quick", env=env)
@@ -124,6 +125,7 @@ def test_a_hang_becomes_a_finding_and_leaves_no_rank(tmp_path):
     assert not processes_with(str(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("at_exit", "status", "says"),
     [

@@ -6,6 +6,8 @@ from tests.support import metrics, named, report_of, statuses
 from tests.validation.gpu.captures import BAD_MEMORY, NO_DRIVER, capture, on_the_path, uuid
 from tests.validation.gpu.virtual import with_gpus
 
+pytestmark = pytest.mark.slow
+
 HERE = ["localhost"]
 BUSY = {"pid": "4711", "type": "C", "process_name": "/usr/bin/python3"}
 
