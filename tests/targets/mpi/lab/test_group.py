@@ -89,8 +89,9 @@ def test_an_account_or_a_fortran_that_a_host_lacks_is_not_proven(tmp_path):
 
 def test_an_environment_of_ones_own_uses_the_clusters_mpi():
     as_user("ann", "cd /var/nfs/ann && python -m venv env && env/bin/pip -q install mpi4py")
-    job = "from mpi4py import MPI; print(MPI.COMM_WORLD.allreduce(1), MPI.get_vendor()[0])"
-    assert as_user("ann", f"{MPIEXEC} /var/nfs/ann/env/bin/python -uc '{job}' | tr -d ' \\n'") == "2MPICH2MPICH"
+    # One rank prints, since the output of two can interleave.
+    job = "from mpi4py import MPI; names = MPI.COMM_WORLD.gather(MPI.get_vendor()[0]); names and print(*names)"
+    assert as_user("ann", f"{MPIEXEC} /var/nfs/ann/env/bin/python -c '{job}'") == "MPICH MPICH\n"
 
 
 def test_someone_who_leaves_loses_all_access_and_no_file(tmp_path):
