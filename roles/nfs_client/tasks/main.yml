@@ -15,6 +15,7 @@
       {{ mpi_node.survey.mount is truthy and (nfs_client_dead or nfs_client_differs or nfs_client_remount | bool) }}
     nfs_client_server_is_up: >-
       {{ not mpi_cluster.nfs_server or mpi_cluster.nfs_server in ansible_play_hosts + mpi_cluster.outside }}
+    nfs_client_mounts: "{{ nfs_client_server_is_up and (nfs_client_outdated or not mpi_node.survey.mount) }}"
   block:
     - name: Install the client
       ansible.builtin.include_role:
@@ -40,11 +41,11 @@
         block: "{{ nfs_client_wanted }},bg,nofail,_netdev 0 0"
         backup: true
 
-    - name: Would unmount and mount again {{ mpi_share }}
+    - name: Would mount, or unmount and mount again, {{ mpi_share }}
       ansible.builtin.debug:
         msg: "{{ nfs_client_wanted }}"
       changed_when: true
-      when: ansible_check_mode and nfs_client_server_is_up and nfs_client_outdated
+      when: ansible_check_mode and nfs_client_mounts
 
     - name: Let go of an outdated mount
       ansible.builtin.command:
@@ -57,7 +58,7 @@
         argv: [timeout, "120", mount, -t, nfs, -o, "{{ nfs_client_options }},retry=1",
                "{{ mpi_cluster.nfs_source }}", "{{ mpi_share }}"]
       changed_when: true
-      when: nfs_client_server_is_up and (nfs_client_outdated or not mpi_node.survey.mount)
+      when: nfs_client_mounts
 
     # Written last, so that a run which stops short of mounting is not taken for done by the next.
     - name: Record how the share is mounted

@@ -54,8 +54,16 @@
       register: nfs_server_exports
 
     - name: Make the kernel's exports match
-      ansible.builtin.command: exportfs -ra
-      changed_when: true
       when: >-
         nfs_server_exports is changed or nfs_client_remount | default(false) | bool
         or mpi_cluster.members[mpi_cluster.nfs_server].survey.exported != nfs_server_clients
+      block:
+        - name: Would reload the exports
+          ansible.builtin.debug:
+            msg: exportfs -ra
+          changed_when: true
+          when: ansible_check_mode
+
+        - name: Reload the exports
+          ansible.builtin.command: exportfs -ra
+          changed_when: true

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from clusterproof.lab.layout import Lab
+from clusterproof.lab.layout import INVENTORY, Lab
 from tests.support import COMMAND, ROOT, clusterproof, metrics, named, report_of, statuses, wait_until
 from tests.targets.mpi.lab.hosts import (
     NODES,
@@ -95,6 +95,17 @@ def test_root_on_a_client_is_squashed():
 def test_fault(scorecard, cause, form, hosts, repair):
     wait_for_the_share()
     inject_and_score(scorecard, cause, form, hosts or clients(), "--only", "mpi.share", repair=repair)
+
+
+def test_plan_shows_a_mount_and_an_export_that_only_the_kernel_has_lost():
+    wait_for_the_share()
+    on("node2", "umount /var/nfs")
+    on("node1", "exportfs -u 10.77.0.12:/var/nfs")
+    planned = succeeds("plan", "-i", INVENTORY)
+    playbook("--tags", "share")
+    assert "Would mount" in planned
+    assert "Would reload the exports" in planned
+    assert works_on("node2", "findmnt /var/nfs")
 
 
 def test_a_dead_host_is_removed_and_can_no_longer_mount(tmp_path):
