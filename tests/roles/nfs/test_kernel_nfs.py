@@ -103,8 +103,8 @@ def test_plan_shows_a_mount_and_an_export_that_only_the_kernel_has_lost():
     on("node1", "exportfs -u 10.77.0.12:/var/nfs")
     planned = succeeds("plan", "-i", INVENTORY)
     playbook("--tags", "share")
-    assert "Would mount" in planned
-    assert "Would reload the exports" in planned
+    assert "would Mount, or unmount and mount again, /var/nfs  (node2)" in planned
+    assert "would Reload the exports  (node1)" in planned
     assert works_on("node2", "findmnt /var/nfs")
 
 
