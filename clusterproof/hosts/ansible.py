@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -66,26 +67,29 @@ def run(on_event: Callable[[Event], None], seconds: float, *arguments: str | Pat
     silent = subprocess.DEVNULL
     watchdog = ["sh", "-c", _WATCHDOG, private]
     with subprocess.Popen(watchdog, stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True) as job:
-        try:
-            running = in_background(
-                lambda: ansible_runner.run(
-                    binary="sh",
-                    cmdline=shlex.join(["-c", _SAVE_PID_AND_RUN, private, *map(str, arguments)]),
-                    private_data_dir=private,
-                    project_dir=str(Path.cwd()),
-                    envvars=unattended | environment() | {"ANSIBLE_SSH_CONTROL_PATH_DIR": f"{private}/ssh"},
-                    # With no callback of ours, the runner would take over SIGINT and SIGTERM.
-                    cancel_callback=lambda: False,
-                    event_handler=handle,
-                    settings={"pexpect_timeout": 0.2, "suppress_output_file": True},
-                    suppress_env_files=True,
-                    quiet=True,
-                    timeout=int(seconds),
-                )
+        running = in_background(
+            lambda: ansible_runner.run(
+                binary="sh",
+                cmdline=shlex.join(["-c", _SAVE_PID_AND_RUN, private, *map(str, arguments)]),
+                private_data_dir=private,
+                project_dir=str(Path.cwd()),
+                envvars=unattended | environment() | {"ANSIBLE_SSH_CONTROL_PATH_DIR": f"{private}/ssh"},
+                # With no callback of ours, the runner would take over SIGINT and SIGTERM.
+                cancel_callback=lambda: False,
+                event_handler=handle,
+                settings={"pexpect_timeout": 0.2, "suppress_output_file": True},
+                suppress_env_files=True,
+                quiet=True,
+                timeout=int(seconds),
             )
+        )
+        try:
             ends_within(running, math.inf)  # the runner has the deadline
             result = running.result()
             Path(private, "pid").unlink(missing_ok=True)  # the process id may be reused from now on
         finally:
             job.communicate(timeout=60)
+            # After Ctrl-C the runner still writes its status, and makes the folder again for that.
+            ends_within(running, 10)
+            shutil.rmtree(private, ignore_errors=True)
     return result.status, result.rc
